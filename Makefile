@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := envs agents rewards evals training
+
+.PHONY: setup train test lint types
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+train: setup
+	$(BIN)/python training/run.py env=filesystem reward=procedural $(ARGS)
+
+test: lint types
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow setuptools' package-dir, so it reads links laid out as the installed package.
+types: setup
+	rm -rf build/types
+	mkdir -p build/types/toolgym
+	cd build/types/toolgym && ln -s ../../../toolgym/*.py $(addprefix ../../../,$(FOLDERS)) .
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache \
+		toolgym ../../benchmarks

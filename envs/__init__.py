@@ -1,0 +1,30 @@
+"""Environments speak chat messages and report facts. They know no tokens and no torch."""
+
+from .base import ToolEnv
+from .errors import InputError, ToolError
+from .formats import CallFormat, get_format
+from .scripted import play, play_reference
+from .tasks import TaskSet
+from .tools import tool
+from .types import Action, Call, CallRecord, Episode, Info, Message, Schema, Task, Turn
+
+__all__ = [
+    "Action",
+    "Call",
+    "CallFormat",
+    "CallRecord",
+    "Episode",
+    "Info",
+    "InputError",
+    "Message",
+    "Schema",
+    "Task",
+    "TaskSet",
+    "ToolEnv",
+    "ToolError",
+    "Turn",
+    "get_format",
+    "play",
+    "play_reference",
+    "tool",
+]

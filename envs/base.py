@@ -1,0 +1,156 @@
+"""`ToolEnv`: a conversation between a user's task, a model and its tools."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium
+
+from .actions import read_action
+from .errors import InputError, unknown
+from .formats import get_format
+from .grading import check_task, judge_turn, replay_references
+from .rows import Row, read_rows
+from .spaces import ActionSpace, MessagesSpace
+from .tasks import TaskList, TaskSet, parse_task
+from .types import Action, CallRecord, Info, Message, StopReason, Task
+from .world import World
+
+STEPS_PER_TURN = 20
+
+TaskSource = str | os.PathLike[str] | Sequence[Any] | TaskSet
+StepResult = tuple[list[Message], float, bool, bool, Info]
+
+
+class ToolEnv(World, gymnasium.Env[list[Message], Action]):
+    """Subclass it, mark methods with `@tool`, and keep what they change in `self.state`.
+
+    Args:
+        tasks: A file or a list of rows. Without it, the environment's own tasks.
+        split: Which part of the tasks to use. A file is used whole without it.
+        level: The difficulty of the environment's own tasks.
+        call_format: How calls are written in text actions: `hermes`, `llama3` or `python`.
+        system_prompt: Replaces the environment's own. An empty one leaves the system message out.
+        max_steps: Steps per episode. Without it the task's own limit, or else 20 for each user turn.
+    """
+
+    system_prompt = "Use the tools to do what the user asks, then reply without a call."
+
+    def __init__(
+        self,
+        tasks: TaskSource | None = None,
+        split: str | None = None,
+        level: str | None = None,
+        call_format: str = "hermes",
+        system_prompt: str | None = None,
+        max_steps: int | None = None,
+        render_mode: None = None,
+    ) -> None:
+        if max_steps is not None and max_steps < 1:
+            raise InputError(f"max_steps must be at least 1, not {max_steps}.")
+        self.observation_space = MessagesSpace()
+        self.action_space = ActionSpace()
+        self.call_format = get_format(call_format)
+        if system_prompt is not None:
+            self.system_prompt = system_prompt
+        self.max_steps = max_steps
+        self.tasks = self.default_tasks(split, level) if tasks is None else self._load(tasks, split)
+        self._running = False
+
+    def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        raise InputError(f"{type(self).__name__} has no tasks of its own: pass tasks=.")
+
+    def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
+        """Override it to read other layouts."""
+        for number, row in enumerate(rows):
+            with row.blamed():
+                task = parse_task(row.value, str(number))
+            yield row, task
+
+    def _load(self, source: TaskSource, split: str | None) -> TaskSet:
+        if isinstance(source, TaskSet):
+            return source
+        if isinstance(source, str | os.PathLike):
+            rows = read_rows(source)
+        else:
+            rows = [Row(value, f"tasks[{index}]") for index, value in enumerate(source)]
+        places: dict[str, str] = {}
+        tasks = []
+        for row, task in self.parse_rows(rows):
+            with row.blamed():
+                if task.id in places:
+                    raise InputError(f"the id {task.id!r} is already used at {places[task.id]}")
+                check_task(self, task)
+            places[task.id] = row.place
+            tasks.append(task)
+        loaded = TaskList(tasks) if split is None else TaskList(tasks).split(split)
+        if not loaded:
+            raise InputError(f"{len(tasks)} tasks leave none for the split {split!r}." if tasks else "No usable tasks.")
+        return loaded
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
+        super().reset(seed=seed)
+        options = options or {}
+        for key in options.keys() - {"task_id"}:
+            raise unknown("reset option", key, ["task_id"])
+        task_id = options["task_id"] if options else self.tasks.ids[self.np_random.integers(len(self.tasks))]
+        self.task = self.tasks[str(task_id)]
+        self.enter(self.task)
+        self._expectations = replay_references(self, self.task)
+        self._step_limit = self.max_steps or self.task.max_steps or STEPS_PER_TURN * len(self.task.turns)
+        self._step_count = 0
+        self._verdicts: list[bool] = []
+        self._turn_calls: list[CallRecord] = []
+        self._running = True
+
+        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        messages.append({"role": "user", "content": self.task.turns[0].user})
+        schemas = [copy.deepcopy(tool.schema) for tool in self.offered.values()]
+        return messages, {"task_id": self.task.id, "tools": schemas, "user_turns": len(self.task.turns)}
+
+    def step(self, action: Action) -> StepResult:
+        info = self._open_step()
+        reply = read_action(action, self.call_format)
+        self._step_count += 1
+        records = [self.run_call(call) for call in reply.calls]
+        self._turn_calls += copy.deepcopy(records)
+        info |= {"calls": records, "format_ok": reply.well_formed}
+
+        messages: list[Message] = []
+        for index, record in enumerate(records):
+            call_id = (reply.ids and reply.ids[index]) or f"call_{self._step_count}_{index}"
+            messages.append(
+                {"role": "tool", "tool_call_id": call_id, "name": record["name"], "content": record["output"]}
+            )
+        if not records:
+            info |= self._end_turn(reply.text)
+            if len(self._verdicts) == len(self.task.turns):
+                return self._stop(messages, info, "finished")
+        if self._step_count >= self._step_limit:
+            return self._stop(messages, info | (self._end_turn(None) if records else {}), "max_steps")
+        if not records:
+            messages.append({"role": "user", "content": self.task.turns[len(self._verdicts)].user})
+        return messages, 0.0, False, False, info
+
+    def truncate(self) -> StepResult:
+        """End the episode in place of a step, because the agent ran out of tokens. Nothing that it began is run."""
+        info = self._open_step() | {"calls": [], "format_ok": False}
+        return self._stop([], info | self._end_turn(None), "max_tokens")
+
+    def _open_step(self) -> Info:
+        if not self._running:
+            raise gymnasium.error.ResetNeeded("No episode is running: call reset() first.")
+        return {"user_turn": len(self._verdicts), "user_turns": len(self.task.turns)}
+
+    def _end_turn(self, reply: str | None) -> Info:
+        facts = judge_turn(self, self._expectations[len(self._verdicts)], self._turn_calls, reply)
+        self._verdicts.append(facts["state_ok"])
+        self._turn_calls = []
+        return facts
+
+    def _stop(self, messages: list[Message], info: Info, reason: StopReason) -> StepResult:
+        self._running = False
+        finished = reason == "finished"
+        success = finished and all(self._verdicts)
+        return messages, float(success), finished, not finished, info | {"success": success, "stop_reason": reason}

@@ -1,0 +1,26 @@
+"""Errors that are meant to be read: by the user, or by the model."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """An option or a file is wrong. Commands print the message without a traceback."""
+
+
+class ToolError(Exception):
+    """A tool raises this when a well-formed call cannot be carried out. The model reads the message."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
+    names = list(choices)
+    close = difflib.get_close_matches(str(name).lower(), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings on one line, each with the path of its value."""
+    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors()[:5])

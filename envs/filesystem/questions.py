@@ -1,0 +1,37 @@
+"""Requests that leave something out, so that the right reply is a question. The next user turn answers it."""
+
+from dataclasses import dataclass
+
+from .goals import Builder, move, rename, write
+
+
+@dataclass(frozen=True)
+class Question:
+    """As with goals, the last request and the last answer are kept for the `challenge` split."""
+
+    build: Builder
+    missing: tuple[str, ...]  # No request uses these words, so that repeating it does not pass.
+    requests: tuple[str, ...]
+    answers: tuple[str, ...]
+
+
+QUESTIONS = (
+    Question(
+        rename,
+        ("name", "filename", "named", "called", "call it", "rename it to"),
+        ("rename {file}", "rename {file} to something that I picked", "relabel {file} as I have in mind"),
+        ("Use {name}.", "It should be {name}.", "Let it go by {name}."),
+    ),
+    Question(
+        move,
+        ("folder", "directory", "destination", "location", "where"),
+        ("move {file}", "move {file} to the place that I picked", "tuck {file} away as I have in mind"),
+        ("Into the existing folder {folder}.", "Put it in my {folder} folder.", "It belongs in {folder}, next to it."),
+    ),
+    Question(
+        write,
+        ("text", "content", "contents", "wording", "say", "write"),
+        ("overwrite {file} with my new line", "put my message in {file}", "refill {file} as I have in mind"),
+        ('Make it say just "{text}".', 'The whole text is "{text}".', 'Let "{text}" be all that it holds.'),
+    ),
+)

@@ -1,0 +1,196 @@
+"""Call formats: how calls are written in an assistant's text."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import unknown
+from .literals import closing, json_call, python_calls
+from .types import Call
+
+_REASONING_TAG = re.compile("</?think>")
+
+
+def _starts_line(text: str, index: int) -> bool:
+    """No well-formed argument does, since strings escape their line breaks."""
+    return text[index - 1] == "\n"
+
+
+@dataclass
+class Reply:
+    """An assistant message, taken apart."""
+
+    text: str = ""  # What it says to the user, without reasoning.
+    calls: list[Call] = field(default_factory=list)
+    ids: list[str | None] = field(default_factory=list)  # The ids of structured calls.
+    tidy: bool = True  # False if reasoning is left open, or the message runs on past its calls.
+    overrun: int | None = None  # Where the message should have ended, if it ran on.
+
+    @property
+    def well_formed(self) -> bool:
+        return self.tidy and bool(self.calls or self.text) and not any(call.syntax_error for call in self.calls)
+
+
+class CallFormat(ABC):
+    name: str
+    instruction: str  # For models whose chat template does not teach the format.
+    opening: re.Pattern[str]  # Matches where a message's first call starts.
+
+    def parse(self, text: str) -> Reply:
+        start = self._after_reasoning(text)
+        if start is None:
+            return Reply(tidy=False)
+        visible = text[start:]
+        first = self.opening.search(visible)
+        if first is None:
+            return self._without_calls(visible)
+        calls, end = self._read_calls(visible, first.end())
+        overrun = None if end is None else start + end
+        return Reply(visible[: first.start()].strip(), calls, tidy=end is None, overrun=overrun)
+
+    def _after_reasoning(self, text: str) -> int | None:
+        """Where the visible text starts, or None while the reasoning is open. Tags in a call's arguments are data."""
+        first = self.opening.search(text)
+        position = 0
+        # Some templates open the reasoning themselves, so that only its end is in the message.
+        for tag in _REASONING_TAG.finditer(text):
+            if tag.start() < position:
+                continue
+            if first and first.start() < position:
+                first = self.opening.search(text, position)
+            if first and first.start() < tag.start() and not (tag[0] == "</think>" and _starts_line(text, tag.start())):
+                break
+            closed = text.find("</think>", tag.start())
+            if closed < 0:
+                return None
+            position = closed + len("</think>")
+        return position
+
+    def _without_calls(self, text: str) -> Reply:
+        return Reply(text.strip())
+
+    @abstractmethod
+    def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
+        """The calls from `start` on, and where they end if the text runs on past them."""
+
+    @abstractmethod
+    def render(self, calls: Sequence[Call]) -> str:
+        """Calls with keyword arguments, as the model should write them."""
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class Hermes(CallFormat):
+    """JSON objects between <tool_call> tags, as Hermes and Qwen write them."""
+
+    name = "hermes"
+    instruction = 'Call a tool like this:\n<tool_call>\n{"name": "tool", "arguments": {"key": "value"}}\n</tool_call>'
+    opening = re.compile("(?=<tool_call>)")
+    _next = re.compile("<tool_call>|<tool_response>|<think>")
+    _body = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|[^"<]|<(?!/?tool_call>))*+', re.DOTALL)
+
+    def _without_calls(self, text: str) -> Reply:
+        if "</tool_call>" in text:
+            return Reply(calls=[Call(syntax_error="</tool_call> has no <tool_call> before it")])
+        return super()._without_calls(text)
+
+    def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
+        calls: list[Call] = []
+        end = position = start
+        while tag := self._next.search(text, position):
+            if tag[0] == "<tool_response>":
+                return calls, end
+            if tag[0] == "<think>":
+                position = text.find("</think>", tag.end())
+                if position < 0:
+                    break
+                continue
+            body = self._body.match(text, tag.end())
+            assert body is not None
+            if not text.startswith("</tool_call>", body.end()):
+                return [*calls, Call(syntax_error="a string or the <tool_call> tag is not closed")], None
+            calls.append(json_call(body[0]))
+            end = position = body.end() + len("</tool_call>")
+        return calls, None
+
+    def render(self, calls: Sequence[Call]) -> str:
+        bodies = (_dump({"name": call.name, "arguments": call.keywords}) for call in calls)
+        return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+
+class _Bracketed(CallFormat):
+    """Formats without tags. Calls start a line, and each ends where its brackets balance."""
+
+    _between = re.compile(r"[\s;,]*+(?:`{1,3}\s*+)?")
+    _another: re.Pattern[str]
+    _another_begun: re.Pattern[str]
+
+    @abstractmethod
+    def _read(self, text: str) -> list[Call]: ...
+
+    def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
+        calls: list[Call] = []
+        while (end := closing(text, start)) is not None:
+            calls += self._read(text[start:end])
+            gap = self._between.match(text, end)
+            assert gap is not None
+            start = gap.end()
+            if start == len(text):
+                return calls, None
+            if self._another_begun.fullmatch(text, start):
+                break
+            if not self._another.match(text, start):
+                return calls, end
+        return [*calls, Call(syntax_error="a string or a bracket is not closed")], None
+
+
+class Llama3(_Bracketed):
+    """Bare JSON objects with `name` and `parameters`."""
+
+    name = "llama3"
+    instruction = 'Call a tool like this: {"name": "tool", "parameters": {"key": "value"}}'
+    _call = r"""\{\s*+["'](?:name|parameters|type["']\s*+:\s*+["']function)["']"""
+    opening = re.compile(rf"(?:^[ \t]*+|<\|python_tag\|>\s*+)(?={_call})", re.MULTILINE)
+    _another = re.compile(_call)
+    _another_begun = re.compile(r'\{\s*+(?:"\w*+)?')
+
+    def _read(self, text: str) -> list[Call]:
+        return [json_call(text)]
+
+    def render(self, calls: Sequence[Call]) -> str:
+        return "; ".join(_dump({"name": call.name, "parameters": call.keywords}) for call in calls)
+
+
+class Pythonic(_Bracketed):
+    """A list of Python-style calls. One that opens the message needs no list."""
+
+    name = "python"
+    instruction = 'Call a tool like this: [tool(key="value")]'
+    opening = re.compile(
+        r"\A\s*+(?:```\w*+\s*+)?(?=[A-Za-z_]\w*+\()|^[ \t]*+(?=\[\s*+[A-Za-z_][\w.]*+\()", re.MULTILINE
+    )
+    _another = re.compile(r"(?:\[\s*+)?[A-Za-z_][\w.]*+\(")
+    _another_begun = re.compile(r"\[\s*+[\w.]*+")
+
+    def _read(self, text: str) -> list[Call]:
+        return python_calls(text)
+
+    def render(self, calls: Sequence[Call]) -> str:
+        def keywords(call: Call) -> str:
+            return ", ".join(f"{k}={_dump(v) if isinstance(v, str) else repr(v)}" for k, v in call.keywords.items())
+
+        return "[" + ", ".join(f"{call.name}({keywords(call)})" for call in calls) + "]"
+
+
+FORMATS: dict[str, CallFormat] = {form.name: form for form in (Hermes(), Llama3(), Pythonic())}
+
+
+def get_format(name: str) -> CallFormat:
+    if name not in FORMATS:
+        raise unknown("call format", name, FORMATS)
+    return FORMATS[name]

@@ -1,0 +1,103 @@
+"""Judging a user turn against its reference, which is replayed in the same world."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import InputError
+from .matching import call_key, match_exactly
+from .types import Call, CallRecord, Info, Task, Turn
+from .world import World
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a turn's reference does."""
+
+    turn: Turn
+    start: Any
+    end: Any
+    calls: list[CallRecord]
+    reads: list[CallRecord]
+    only_navigates: bool
+
+
+def replay_references(world: World, task: Task) -> list[Expectation]:
+    """One expectation per turn. The world must be in the task's first state, and stays there."""
+    with world.rehearsal(world.snapshot()):
+        return [_replay(world, turn, number) for number, turn in enumerate(task.turns, 1)]
+
+
+def _replay(world: World, turn: Turn, number: int) -> Expectation:
+    start = world.snapshot()
+    calls, reads = [], []
+    for call in turn.reference:
+        before = world.snapshot()
+        record = world.run_call(call)
+        if record["error"]:
+            raise InputError(f"turn {number}: the reference call {call.name} fails with {record['output']}")
+        calls.append(record)
+        if world.snapshot() == before and record["output"] != "null":
+            reads.append(record)
+    if turn.must_read is not None:
+        asked = {call_key({"name": call.name, "arguments": world.bind(call)}) for call in turn.must_read}
+        if not asked <= set(map(call_key, reads)):
+            raise InputError(f"turn {number}: each must_read call must be one of the reference's reads")
+        reads = [record for record in reads if call_key(record) in asked]
+    end = world.snapshot()
+    only_navigates = bool(calls) and not reads and not any(record["changed_state"] for record in calls)
+    return Expectation(turn, start, end, calls, reads, only_navigates)
+
+
+def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str | None) -> Info:
+    """The facts that end a user turn. `reply` is None if a limit cut the turn off, which never passes."""
+    if expected.turn.goal is not None:
+        return {"state_ok": reply is not None and bool(expected.turn.goal(world.snapshot()))}
+    return {
+        "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
+        "state_ok": reply is not None and _goal_reached(world, expected, calls, reply),
+        "order_ok": _order_works(world, expected, calls),
+    }
+
+
+def _goal_reached(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str) -> bool:
+    if expected.turn.missing:
+        named = any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", reply, re.I) for word in expected.turn.missing)
+        return named and not any(call["changed_state"] for call in calls)
+    results = Counter(world.comparable(call) for call in calls if not call["error"])
+    return _same_end(world, expected) and Counter(map(world.comparable, expected.reads)) <= results
+
+
+def _same_end(world: World, expected: Expectation) -> bool:
+    if expected.only_navigates:
+        return bool(world.snapshot() == expected.end)
+    return bool(world.goal_state(world.snapshot()) == world.goal_state(expected.end))
+
+
+def _order_works(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> bool:
+    matches = match_exactly(expected.calls, calls)
+    if len(matches) < len(expected.calls):
+        return False
+    with world.rehearsal(expected.start):
+        for index in matches.values():
+            wanted = expected.calls[index]
+            replayed = world.run_call(Call(wanted["name"], wanted["arguments"]))
+            if replayed["error"] or world.comparable(replayed) != world.comparable(wanted):
+                return False
+        return _same_end(world, expected)
+
+
+def check_task(world: World, task: Task) -> None:
+    """Refuse a task whose reference or demonstration fails, or that doing nothing passes."""
+    world.enter(task)
+    expectations = replay_references(world, task)
+    if all(judge_turn(world, expected, [], "")["state_ok"] for expected in expectations):
+        raise InputError("doing nothing passes this task")
+    for number, expected in enumerate(expectations, 1):
+        if expected.turn.demonstration is not None:
+            with world.rehearsal(expected.start):
+                calls = [world.run_call(call) for call in expected.turn.demonstration]
+                if not judge_turn(world, expected, calls, " ".join(expected.turn.missing))["state_ok"]:
+                    raise InputError(f"turn {number}: the demonstration does not reach the goal")

@@ -1,0 +1,112 @@
+"""Reading calls from untrusted text. Arguments are literals; nothing is evaluated."""
+
+import ast
+import json
+import re
+import threading
+import warnings
+from typing import Any
+
+from .types import Call
+
+MAX_NESTING = 32
+
+_TOKEN = re.compile(
+    r"""'''(?:[^\\]|\\.)*?(?:'''|\\?\Z)|\"\"\"(?:[^\\]|\\.)*?(?:\"\"\"|\\?\Z)"""
+    r"""|'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\[\](){}]""",
+    re.DOTALL,
+)
+_SOURCE_NAME = "<tool call>"
+# CPython before 3.11.8 can fail when two threads build syntax trees at once.
+_PARSER_LOCK = threading.Lock()
+# A model's unknown escape, such as "\d", keeps its backslash and is no news to the user.
+warnings.filterwarnings("ignore", module=_SOURCE_NAME)
+
+
+def closing(text: str, start: int = 0) -> int | None:
+    """The index just past the bracket that closes the first one from `start` on, if there is one."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        depth += (token[0] in "[({") - (token[0] in "])}")
+        if depth <= 0 and token[0] in "])}":
+            return token.end()
+    return None
+
+
+def _check_nesting(text: str) -> None:
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] in "[({") - (token[0] in "])}")
+        if depth > MAX_NESTING:
+            raise ValueError(f"brackets nest deeper than {MAX_NESTING}")
+
+
+def as_json_value(value: Any) -> Any:
+    """A copy made of JSON's types. Refuses sets, bytes, NaN and text that is not Unicode."""
+    try:
+        encoded = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        _check_nesting(encoded)
+        return json.loads(encoded.encode())
+    except (TypeError, RecursionError, UnicodeError):
+        raise ValueError("arguments must be text, numbers, booleans, null, lists or objects") from None
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict that loses no value: the last of two equal keys would otherwise win in silence."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is given twice")
+        found[key] = value
+    return found
+
+
+def _load_json(text: str) -> Any:
+    _check_nesting(text)
+    return json.loads(text, object_pairs_hook=unique_keys, strict=False)
+
+
+def json_call(source: object) -> Call:
+    """A call from JSON text or a dict, with `name` and either `arguments` or `parameters`."""
+    try:
+        body = _load_json(source) if isinstance(source, str) else source
+        if not isinstance(body, dict) or not isinstance(body.get("name"), str):
+            raise ValueError('a call is an object with a "name"')
+        arguments = body.get("arguments", body.get("parameters", {}))
+        if isinstance(arguments, str):
+            arguments = _load_json(arguments.strip() or "{}")
+        if not isinstance(arguments, dict):
+            raise ValueError("a call's arguments must be an object")
+        return Call(as_json_value(body["name"]), as_json_value(arguments))
+    except ValueError as error:
+        return Call(syntax_error=str(error))
+
+
+def python_calls(text: str) -> list[Call]:
+    """The calls of `f(a=1)` or `[f(a=1), g()]`."""
+    try:
+        _check_nesting(text)
+        with _PARSER_LOCK:
+            tree = ast.parse(text.strip(), _SOURCE_NAME, mode="eval").body
+    except SyntaxError as error:
+        return [Call(syntax_error=error.msg)]
+    except (ValueError, RecursionError, MemoryError) as error:
+        return [Call(syntax_error=str(error) or "the expression is too complex")]
+    return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+
+
+def _python_call(node: ast.expr) -> Call:
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+        return Call(syntax_error="a call looks like name(key=value)")
+    try:
+        positional = [ast.literal_eval(value) for value in node.args]
+        pairs = [(keyword.arg or "", ast.literal_eval(keyword.value)) for keyword in node.keywords]
+    except (ValueError, TypeError, RecursionError, OverflowError):
+        return Call(syntax_error="arguments must be literals")
+    try:
+        keywords = unique_keys(pairs)
+        if "" in keywords:
+            raise ValueError("arguments cannot be unpacked with **")
+        return Call(node.func.id, as_json_value(keywords), tuple(as_json_value(positional)))
+    except ValueError as error:
+        return Call(syntax_error=str(error))

@@ -1,0 +1,149 @@
+"""Sets of tasks, and tasks as people write them."""
+
+import dataclasses
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from .errors import InputError, unknown
+from .literals import json_call, python_calls
+from .rows import fields_of
+from .types import Call, Task, Turn
+
+T = TypeVar("T")
+
+
+class TaskSet(ABC):
+    """Checked tasks by id, in a fixed order. Environments can share one."""
+
+    ids: list[str]
+
+    @abstractmethod
+    def __getitem__(self, task_id: str) -> Task: ...
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self[task_id] for task_id in self.ids)
+
+    def sample(self) -> Iterable[Task]:
+        """The tasks that stand for the set: all of them, unless they are costly to make."""
+        return self
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.sample())
+
+
+def fingerprint(tasks: Iterable[Task]) -> str:
+    def encode(value: Any) -> Any:
+        return vars(value) if dataclasses.is_dataclass(value) else getattr(value, "__qualname__", str(value))
+
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(json.dumps(task, default=encode).encode())
+    return digest.hexdigest()[:16]
+
+
+class TaskList(TaskSet):
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks = {task.id: task for task in tasks}
+        self.ids = list(self._tasks)
+
+    def __getitem__(self, task_id: str) -> Task:
+        if task_id not in self._tasks:
+            raise InputError(f"No task has the id {task_id!r}.")
+        return self._tasks[task_id]
+
+    def split(self, name: str) -> "TaskList":
+        """A fifth for `test`, a tenth for `validation` and the rest for `train`, whatever the rows' order."""
+        ranked = sorted(self.ids, key=lambda task_id: hashlib.sha256(task_id.encode()).digest())
+        test = max(1, len(self) // 5) if len(self) > 1 else 0
+        held_out = test + len(self) // 10
+        parts = {"train": ranked[held_out:], "validation": ranked[test:held_out], "test": ranked[:test]}
+        if name not in parts:
+            raise unknown("split of a task file", name, parts)
+        chosen = set(parts[name])
+        return TaskList(task for task in self if task.id in chosen)
+
+
+_TEXT = TypeAdapter(str)
+_TEXTS = TypeAdapter(tuple[str, ...])
+_COUNT: TypeAdapter[int] = TypeAdapter(PositiveInt)
+
+
+def _checked(adapter: TypeAdapter[T], value: Any, key: str) -> T:
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}: {error.errors()[0]['msg']}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def parse_calls(value: Any) -> tuple[Call, ...]:
+    """Calls written in Python's style, or as objects with `name` and `arguments`."""
+    calls: list[Call] = []
+    for entry in _listed(value):
+        for call in python_calls(entry) if isinstance(entry, str) else [json_call(entry)]:
+            if call.syntax_error:
+                raise InputError(f"cannot read the call {entry!r}: {call.syntax_error}")
+            calls.append(call)
+    return tuple(calls)
+
+
+def _parse_goal(value: Any) -> Any:
+    if not callable(value):
+        raise InputError("goal must be a Python function of the state, so it cannot come from a file")
+    return value
+
+
+_TURN_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "user": lambda value: _checked(_TEXT, value, "user"),
+    "reference": parse_calls,
+    "must_read": parse_calls,
+    "demonstration": parse_calls,
+    "missing": lambda value: _checked(_TEXTS, _listed(value), "missing"),
+    "goal": _parse_goal,
+}
+
+
+def _parse_turn(value: Any) -> Turn:
+    fields = fields_of(value, "a turn")
+    for key in fields.keys() - _TURN_FIELDS.keys():
+        raise unknown("key", key, _TURN_FIELDS)
+    turn = Turn(**{"user": ""} | {key: _TURN_FIELDS[key](item) for key, item in fields.items()})
+    if not turn.user.strip():
+        raise InputError('"user" is absent or empty')
+    if not fields.keys() & {"reference", "missing", "goal"}:
+        raise InputError('"reference" is absent')
+    if sum(map(bool, (turn.reference, turn.missing, turn.goal))) > 1:
+        raise InputError('give only one of "reference", "missing" and "goal"')
+    if not all(word.strip() for word in turn.missing):
+        raise InputError('"missing" holds an empty word')
+    return turn
+
+
+def parse_task(value: Any, default_id: str) -> Task:
+    """A row as a task. The keys that are not common to all tasks become its `setup`."""
+    fields = fields_of(value, "a task")
+    if not fields.get("turns"):
+        raise InputError(f'a task needs "turns", and this one has: {", ".join(fields) or "nothing"}')
+    turns = []
+    for number, entry in enumerate(_listed(fields.pop("turns")), 1):
+        try:
+            turns.append(_parse_turn(entry))
+        except InputError as error:
+            raise InputError(f"turn {number}: {error}") from None
+    if len({turn.goal is None for turn in turns}) > 1:
+        raise InputError("either every turn of a task has a goal function, or none has")
+    task_id = str(fields.pop("id", default_id))
+    tools = _checked(_TEXTS, _listed(fields.pop("tools")), "tools") if "tools" in fields else None
+    max_steps = _checked(_COUNT, fields.pop("max_steps"), "max_steps") if "max_steps" in fields else None
+    return Task(task_id, tuple(turns), fields, tools, max_steps)

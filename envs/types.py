@@ -1,0 +1,77 @@
+"""The types that the other folders share.
+
+A step is one assistant message with its results. A user turn is all the steps that answer one user message.
+An episode is all the user turns of a task.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+Message = dict[str, Any]
+Schema = dict[str, Any]
+Info = dict[str, Any]
+Action = str | Message
+
+ErrorKind = Literal["syntax", "name", "keys", "type", "execution"]
+StopReason = Literal["finished", "max_steps", "max_tokens"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call as it was written. One that could not be read has only a `syntax_error`."""
+
+    name: str = ""
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    positional: tuple[Any, ...] = ()
+    syntax_error: str | None = None
+
+
+class CallRecord(TypedDict):
+    """What came of a call. `arguments` are bound to their names, with defaults filled in."""
+
+    name: str
+    arguments: dict[str, Any]
+    output: str
+    changed_state: bool
+    error: ErrorKind | None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A user message and what answers it: a `reference`, or a `goal` that the state must meet."""
+
+    user: str
+    reference: tuple[Call, ...] = ()
+    must_read: tuple[Call, ...] | None = None  # None stands for all of the reference's reads.
+    missing: tuple[str, ...] = ()  # Words for what the user left out; the reply must use one.
+    demonstration: tuple[Call, ...] | None = None  # A route for the warm-up, which may hold failed attempts.
+    goal: Callable[[Any], bool] | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    turns: tuple[Turn, ...]
+    setup: Mapping[str, Any] = field(default_factory=dict)  # What the environment builds its first state from.
+    tools: tuple[str, ...] | None = None  # None offers every tool.
+    max_steps: int | None = None
+
+
+@dataclass
+class Episode:
+    """A conversation and the `info` of each of its steps."""
+
+    task_id: str
+    tools: list[Schema] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    steps: list[Info] = field(default_factory=list)
+    failure: str | None = None  # A fault of the infrastructure. Such an episode is counted, and never scored.
+
+    @property
+    def success(self) -> bool:
+        return bool(self.steps and self.steps[-1].get("success"))
+
+    @property
+    def calls(self) -> list[CallRecord]:
+        return [call for step in self.steps for call in step["calls"]]
