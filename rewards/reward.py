@@ -1,0 +1,97 @@
+"""A reward is a weighted sum of terms."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..envs import Info, InputError
+from ..envs.errors import unknown
+from . import correctness, error, format, order, outcome, state
+from .turns import Term, per_turn
+
+
+@dataclass(frozen=True)
+class Score:
+    steps: list[float]  # The weighted reward of each step.
+    terms: dict[str, float]  # Each term's unweighted sum, whatever its weight.
+
+    @property
+    def total(self) -> float:
+        return math.fsum(self.steps)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """Scores the `info` of an episode's steps.
+
+    Args:
+        weights: By term. A term without a weight is reported, and earns nothing.
+        terms: Your own terms, by name.
+        forgive_detours: Leave a few harmless extra calls out of `correctness` and `order`.
+        any_working_order: Give full `order` credit to every order that works.
+    """
+
+    weights: Mapping[str, float]
+    terms: Mapping[str, Term] = field(default_factory=dict)
+    forgive_detours: bool = True
+    any_working_order: bool = True
+
+    def __post_init__(self) -> None:
+        known = self._all_terms()
+        for name, weight in self.weights.items():
+            if name not in known:
+                raise unknown("reward term", name, known)
+            if not math.isfinite(weight):
+                raise InputError(f"The weight of {name} must be finite, not {weight}.")
+        for name in self.terms.keys() - self.weights.keys():
+            raise InputError(f"The reward term {name!r} has no weight. Give it 0 if it is only to be reported.")
+
+    def _all_terms(self) -> dict[str, Term]:
+        forgive = self.forgive_detours
+        return {
+            "format": per_turn(format.score),
+            "correctness": per_turn(partial(correctness.score, forgive_detours=forgive)),
+            "order": per_turn(partial(order.score, forgive_detours=forgive, any_working_order=self.any_working_order)),
+            "state": per_turn(state.score),
+            "error": per_turn(error.score),
+            "outcome": outcome.term,
+            **self.terms,
+        }
+
+    def __call__(self, steps: Sequence[Info]) -> Score:
+        weighted, sums = [0.0] * len(steps), {}
+        for name, term in self._all_terms().items():
+            values = term(steps)
+            if values is None:
+                continue
+            if not hasattr(values, "__len__") or len(values) != len(steps) or not all(map(math.isfinite, values)):
+                raise InputError(
+                    f"The reward term {name!r} must give a finite number for each of {len(steps)} steps, not {values}."
+                )
+            sums[name] = math.fsum(values)
+            weight = self.weights.get(name, 0.0)
+            weighted = [total + weight * float(value) for total, value in zip(weighted, values, strict=True)]
+        return Score(weighted, sums)
+
+    def unfed_terms(self, episodes: Iterable[Sequence[Info]]) -> list[str]:
+        """The weighted terms that some of the episodes cannot feed. Refuses a reward that is blind to a task."""
+        weighted = {name for name, weight in self.weights.items() if weight}
+        unfed: set[str] = set()
+        for steps in episodes:
+            fed = weighted & self(steps).terms.keys()
+            if fed <= {"format", "error"}:
+                raise InputError(
+                    "This reward leaves nothing to learn from: no term that the tasks can feed judges the task itself. "
+                    "Give outcome or state a weight."
+                )
+            unfed |= weighted - fed
+        return sorted(unfed)
+
+
+_TOOLRL = {"format": 0.05, "correctness": 0.3}
+PRESETS = {
+    "outcome": Reward({"outcome": 1.0}),
+    "correctness": Reward(_TOOLRL, forgive_detours=False),
+    "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0}),
+}

@@ -1,0 +1,54 @@
+"""Our rewards for people with a training loop of their own."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from ..envs import Action, Info, Message
+from ..envs.base import StepResult
+from ..envs.errors import unknown
+from .reward import PRESETS, Reward
+
+
+class WithRewards(
+    gymnasium.Wrapper[list[Message], Action, list[Message], Action], gymnasium.utils.RecordConstructorArgs
+):
+    """Replaces an environment's reward with a preset, a mapping of terms to weights, or a `Reward`.
+
+    Rewards are paid when a user turn ends, and add up to the episode's total. The last step's `info["rewards"]`
+    holds each unweighted term.
+    """
+
+    def __init__(
+        self, env: gymnasium.Env[list[Message], Action], reward: str | Mapping[str, float] | Reward = "procedural"
+    ) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, reward=reward)
+        gymnasium.Wrapper.__init__(self, env)
+        if isinstance(reward, str):
+            if reward not in PRESETS:
+                raise unknown("reward preset", reward, PRESETS)
+            reward = PRESETS[reward]
+        self._reward = reward if isinstance(reward, Reward) else Reward(dict(reward))
+        self._steps: list[Info] = []
+        self._paid = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
+        self._steps, self._paid = [], 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Action) -> StepResult:
+        messages, _, terminated, truncated, info = self.env.step(action)
+        steps = self._steps
+        steps.append(copy.deepcopy(info))
+        if info["calls"] and not (terminated or truncated):
+            return messages, 0.0, False, False, info
+        if info["calls"] and "stop_reason" not in info:
+            # An inner wrapper, such as a time limit, cut the turn off before it could be judged.
+            steps[-1] |= self.env.get_wrapper_attr("truncate")()[-1] | info
+        score = self._reward(steps)
+        due, self._paid = score.total - self._paid, score.total
+        if terminated or truncated:
+            info = info | {"rewards": score.terms}
+        return messages, due, terminated, truncated, info
