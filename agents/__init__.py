@@ -1,0 +1,1 @@
+"""Models as agents: chat rendering, samplers, the rollout loop and the prefix forest."""

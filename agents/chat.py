@@ -1,0 +1,187 @@
+"""Messages as tokens, under a model's own chat template."""
+
+import itertools
+import json
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ..envs import CallFormat, InputError, Message, Schema, get_format
+from ..envs.formats import FORMATS
+from .trace import Trace
+
+# Text is tokenized in pieces at this mark. Put inside a control token's spelling, it keeps that spelling text.
+_BREAK = uuid.uuid4().hex
+_PROBE = "probe" + uuid.uuid4().hex
+_USER: Message = {"role": "user", "content": "Hello."}
+_REPLY: Message = {"role": "assistant", "content": _PROBE}
+
+
+class Chat:
+    """Renders a prompt once, and then only what follows each reply. What was sampled is never encoded again.
+
+    Args:
+        tokenizer: A transformers tokenizer with a chat template.
+        call_format: Without it, the format that the template teaches, or `python` if it teaches none that we read.
+        stop_ids: Further tokens that end a reply.
+    """
+
+    def __init__(self, tokenizer: Any, call_format: str | None = None, stop_ids: Iterable[int] = ()) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
+        self.tokenizer = tokenizer
+        self._vocabulary_size = len(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self._any_control = _spellings(token.content for token in added.values())
+        self._special_control = _spellings(token.content for token in added.values() if token.special)
+
+        native = self._native_format()
+        self.call_format = get_format(call_format) if call_format else native or FORMATS["python"]
+        self.template_has_tools = self.call_format is native
+        result = {"role": "tool", "name": "probe", "tool_call_id": "call_0", "content": _PROBE}
+        trials = {
+            "system": [{"role": "system", "content": _PROBE}, _USER],
+            "tool": [_USER, {"role": "assistant", "content": "Hello."}, result],
+        }
+        self._as_user = {"user"} | {role for role, trial in trials.items() if _PROBE not in self._try(trial)}
+        self._reply_prefix = "<think>" if self._render([_USER]).rstrip().endswith("<think>") else ""
+
+        after_reply = self._encode(self._render([_USER, _REPLY, _USER]).partition(_PROBE)[2])
+        end = next((index for index, token in enumerate(after_reply) if token in added), None)
+        if end is None:
+            raise InputError(f"The chat template of {tokenizer.name_or_path} has no token that ends a reply.")
+        self._closing = after_reply[: end + 1]
+        self.stop_ids = frozenset({after_reply[end], tokenizer.eos_token_id, *stop_ids} - {None})
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
+        """The first messages of an episode, up to where the model's reply starts."""
+        shown = [self._escape(message) for message in messages]
+        if tools and not self.template_has_tools:
+            system = shown.pop(0)["content"] + "\n" if shown[0]["role"] == "system" else ""
+            listing = _as_text(self._any_control, describe_tools(tools))
+            shown.insert(0, {"role": "system", "content": f"{system}{listing}\n{self.call_format.instruction}"})
+        schemas = json.loads(_as_text(self._any_control, json.dumps(list(tools), ensure_ascii=False)))
+        return self._encode(self._render(self._adapt_roles(shown), schemas if self.template_has_tools else None))
+
+    def continuation(self, messages: Sequence[Message], *, reply_closed: bool) -> list[int]:
+        """What stands between one reply and the next. It closes the first if the model did not."""
+        shown = self._adapt_roles([self._escape(message) for message in messages])
+        ids = self._encode(self._render([_USER, _REPLY, *shown]).partition(_PROBE)[2])
+        return ids[len(self._closing) :] if reply_closed else ids
+
+    def reply_text(self, ids: Sequence[int]) -> str:
+        return self._reply_prefix + self.decode([token for token in ids if token not in self.stop_ids])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # An output layer can be wider than its tokenizer. The spare ids have no text.
+        known = [token for token in ids if token < self._vocabulary_size]
+        return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+    def shorten_results(self, messages: Sequence[Message], limit: int) -> list[Message]:
+        """Keep about `limit` tokens of each result. The middle goes, since an error's last line says the most."""
+        return [m | {"content": self._shorten(m["content"], limit)} if m["role"] == "tool" else m for m in messages]
+
+    def _shorten(self, text: str, limit: int) -> str:
+        if len(text.encode()) <= limit:
+            return text
+        ids = self._encode(_as_text(self._any_control, text))
+        if len(ids) <= limit:
+            return text
+        half = max(1, limit // 2)
+        return f"{self.decode(ids[:half])} [... {len(ids) - 2 * half} tokens cut ...] {self.decode(ids[-half:])}"
+
+    def transcript(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Trace:
+        """A finished conversation as a rollout would have met it. Its assistant messages must be text."""
+        trace = Trace()
+        waiting: list[Message] = []
+        for message in messages:
+            if message["role"] != "assistant":
+                waiting.append(message)
+                continue
+            trace.ids += self.continuation(waiting, reply_closed=True) if trace.ids else self.prompt(waiting, tools)
+            text = self._escape(message)["content"]
+            if self._reply_prefix:
+                text = text.removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
+            trace.add_reply(self._encode(text) + self._closing)
+            waiting = []
+        return trace
+
+    def _escape(self, message: Message) -> Message:
+        # The system prompt and demonstrated replies may use tags such as <tool_call>, but never end a turn.
+        controls = self._special_control if message["role"] in ("system", "assistant") else self._any_control
+        return {
+            key: _as_text(controls, value) if key != "role" and isinstance(value, str) else value
+            for key, value in message.items()
+        }
+
+    def _adapt_roles(self, messages: list[Message]) -> list[Message]:
+        """Messages in a role that the template refuses or drops become the user's."""
+        adapted: list[Message] = []
+        for is_user, run in itertools.groupby(messages, lambda message: message["role"] in self._as_user):
+            if is_user:
+                adapted.append({"role": "user", "content": "\n\n".join(message["content"] for message in run)})
+            else:
+                adapted += run
+        return adapted
+
+    def _encode(self, text: str) -> list[int]:
+        pieces = self.tokenizer(text.split(_BREAK), add_special_tokens=False, verbose=False)["input_ids"]
+        return list(itertools.chain.from_iterable(pieces))
+
+    def _render(self, messages: list[Message], tools: list[Schema] | None = None) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=True
+            )
+        )
+
+    def _try(self, messages: list[Message], tools: list[Schema] | None = None) -> str:
+        try:
+            return self._render(messages, tools)
+        except (TemplateError, TypeError):
+            return ""
+
+    def _native_format(self) -> CallFormat | None:
+        """The format that reads back a call as the template writes it, if the template shows tools at all."""
+        parameters = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
+        tool = {"type": "function", "function": {"name": _PROBE, "description": "A probe.", "parameters": parameters}}
+        if _PROBE not in self._try([_USER], [tool]):
+            return None
+        call = {"type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
+        written = self._try([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        for call_format in FORMATS.values():
+            if any(read.name == _PROBE and read.keywords for read in call_format.parse(written).calls):
+                return call_format
+        return None
+
+
+def _spellings(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each place where one of the tokens is spelled out."""
+    options = [re.escape(token) for token in tokens if len(token) > 1 and not token.isspace()]
+    return re.compile(f"(?={'|'.join(options)})." if options else "(?!)", re.DOTALL)
+
+
+def _as_text(controls: re.Pattern[str], text: str) -> str:
+    return controls.sub(rf"\g<0>{_BREAK}", text)
+
+
+def describe_tools(tools: Sequence[Schema]) -> str:
+    """One line a tool: its signature and the first paragraph of its description."""
+    lines = ["Tools:"]
+    for tool in tools:
+        function = tool.get("function", tool)
+        properties = function.get("parameters", {}).get("properties", {})
+        parameters = ", ".join(_describe_parameter(name, schema) for name, schema in properties.items())
+        summary = function.get("description", "").partition("\n\n")[0].replace("\n", " ")
+        lines.append(f"{function['name']}({parameters}): {summary}")
+    return "\n".join(lines)
+
+
+def _describe_parameter(name: str, schema: Schema) -> str:
+    kinds = [option.get("type", "object") for option in schema.get("anyOf", [schema])]
+    shown = "|".join(map(json.dumps, schema["enum"]) if "enum" in schema else (str(k) for k in kinds if k != "null"))
+    default = f"={schema['default']!r}" if "default" in schema else ""
+    return f"{name}{default}" if shown == "string" else f"{name}: {shown}{default}"

@@ -1,0 +1,150 @@
+"""A causal language model that scores traces: over the forest where that is exact, else over plain rows."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..envs import InputError
+from . import attention
+from .attention import Slots, TreePlan
+from .forest import Forest, pack_forests, pack_rows
+from .trace import Trace
+
+LOGITS_PER_CHUNK = 2**25
+
+
+class Policy:
+    """Takes over a transformers model. Its weights stay in fp32, and `dtype` is what it computes in.
+
+    `rows_reason` says why the model runs on plain rows, and is None if it runs on the forest.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, *, forest: bool = True) -> None:
+        # Dropout would make the learner's probabilities differ from the sampler's.
+        self.model = model.float().eval()
+        self.device: torch.device = model.device
+        self.dtype = dtype
+        self._config = model.config.get_text_config()
+        self.context_length: int | None = getattr(self._config, "max_position_embeddings", None)
+        with torch.no_grad():
+            self._check_output_layer()
+            self.rows_reason = self._adopt_forest() if forest else "the forest is switched off"
+
+    def frozen_copy(self) -> "Policy":
+        twin = copy.copy(self)
+        twin.model = copy.deepcopy(self.model).requires_grad_(False)
+        return twin
+
+    def pack(self, traces: Sequence[Trace], budget: int) -> list[list[int]]:
+        """The traces' indices in micro-batches of at most `budget` computed tokens."""
+        return (pack_rows if self.rows_reason else pack_forests)([trace.context for trace in traces], budget)
+
+    def logprobs(self, traces: Sequence[Trace], temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The log-probability of each of the model's own tokens, trace after trace, and the entropy there."""
+        read = self._read_rows if self.rows_reason else self._read_forest
+        with self._autocast():
+            hidden, paths = read([trace.context for trace in traces])
+        trained = [np.array(trace.trained, dtype=np.int64) for trace in traces]
+        predictors = np.concatenate([path[own - 1] for path, own in zip(paths, trained, strict=True)])
+        targets = np.concatenate([np.array(trace.ids)[own] for trace, own in zip(traces, trained, strict=True)])
+
+        # Logits are made once for each place that predicts a trained token, a chunk at a time.
+        places, place_of = np.unique(predictors, return_inverse=True)
+        order = np.argsort(place_of, kind="stable")
+        size = max(1, LOGITS_PER_CHUNK // self._config.vocab_size)
+        chunks = hidden[self._tensor(places)].split(size)
+        members = np.split(order, np.searchsorted(place_of[order], np.arange(size, len(places), size)))
+        results = []
+        for states, tokens in zip(chunks, members, strict=True):
+            arguments = states, self._tensor(place_of[tokens] % size), self._tensor(targets[tokens]), temperature
+            recompute = len(chunks) > 1 and torch.is_grad_enabled()
+            results.append(
+                checkpoint(self._pick, *arguments, use_reentrant=False) if recompute else self._pick(*arguments)
+            )
+        logprobs, entropy = (torch.cat(parts)[self._tensor(np.argsort(order))] for parts in zip(*results, strict=True))
+        return logprobs, entropy
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model.get_output_embeddings()(hidden).float()
+        scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def read_tree(self, tokens: Sequence[int], positions: Sequence[int], plan: TreePlan) -> Tensor:
+        """The last hidden state of each token of one flat row."""
+        ids, places = self._tensor([tokens]), self._tensor([positions])
+        output = self.model.base_model(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _pick(self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        with self._autocast():
+            logits = self.logits(states)
+        logprobs = torch.log_softmax(logits / temperature, dim=-1)
+        detached = logprobs.detach()
+        return logprobs[rows, targets], -(detached.exp() * detached).sum(-1)[rows]
+
+    def _read_forest(self, sequences: Sequence[list[int]]) -> tuple[Tensor, list[Slots]]:
+        forest = Forest(sequences)
+        plan = TreePlan(forest.branches, len(forest.tokens), self.device)
+        return self.read_tree(forest.tokens, forest.positions, plan), forest.paths
+
+    def _read_rows(self, sequences: Sequence[list[int]]) -> tuple[Tensor, list[Slots]]:
+        # Padding on the right needs no mask, since no token sees a later one.
+        width = max(map(len, sequences))
+        ids = self._tensor([row + [0] * (width - len(row)) for row in sequences])
+        hidden = self.model.base_model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+        return hidden.flatten(0, 1), [index * width + np.arange(len(row)) for index, row in enumerate(sequences)]
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def _probe(self) -> list[list[int]]:
+        """Sequences that branch, so that a layer which mixes neighbours in the row gives itself away."""
+        sequences = [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14], [15, 6, 7, 8, 9, 10]]
+        return [[token * 11 % self._config.vocab_size for token in sequence] for sequence in sequences]
+
+    def _check_output_layer(self) -> None:
+        expected = self.model(input_ids=self._tensor(self._probe()), use_cache=False).logits.flatten(0, 1)
+        if not _agree(self.logits(self._read_rows(self._probe())[0]), expected):
+            raise InputError(f"{type(self.model).__name__} makes its logits in a way that toolgym cannot reproduce.")
+
+    def _adopt_forest(self) -> str | None:
+        """Switch the model to tree attention if that is exact for it. Otherwise say why not."""
+        config = self._config
+        # A window may be longer than the probe, so it has to be read from the config.
+        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
+        if kinds != {"full_attention"}:
+            return f"it has {', '.join(sorted(kinds - {'full_attention'}))} layers"
+        if not self.model.is_backend_compatible():
+            return "its attention cannot be replaced"
+
+        expected, _ = self._read_rows(self._probe())
+        stock = self.model.config._attn_implementation
+        self.model.set_attn_implementation(attention.NAME)
+        try:
+            hidden, paths = self._read_forest(self._probe())
+            if _agree(hidden[self._tensor(np.concatenate(paths))], expected):
+                return None
+            reason = "its layers give other results on a forest"
+        except (NotImplementedError, TypeError, AttributeError) as error:
+            reason = str(error)
+        self.model.set_attn_implementation(stock)
+        return reason
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -1,0 +1,158 @@
+"""The rollout loop. Each episode advances as soon as its own reply or result is there."""
+
+import bisect
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..envs import Episode, InputError, ToolEnv
+from .chat import Chat
+from .sampler import Completion, Request, Sampler
+from .trace import Rollout
+
+# Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
+_GRACE = 0.05
+
+# An episode yields what it waits for, a reply or a call into its environment, and is sent the answer.
+Player = Generator[Request | Callable[[], Any], Any, None]
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_new_tokens: int = 512
+    max_result_tokens: int = 1024
+    max_episode_tokens: int = 8192
+    concurrency: int = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    task_id: str
+    seed: str
+
+
+@dataclass(frozen=True)
+class Agent:
+    chat: Chat
+    sampler: Sampler
+    limits: Limits = Limits()
+
+    def run(
+        self,
+        make_env: Callable[[], ToolEnv],
+        jobs: Sequence[Job],
+        temperature: float,
+        on_finish: Callable[[], object] = lambda: None,
+    ) -> list[Rollout]:
+        """One rollout for each job, in order. An environment that raises fails its own episode and no other."""
+        rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
+        idle: list[ToolEnv] = []
+
+        def play(index: int) -> Player:
+            env = idle.pop() if idle else make_env()
+            try:
+                yield from self._play(env, index, jobs[index], rollouts[index], temperature)
+            except InputError:
+                raise
+            except Exception as error:
+                rollouts[index].episode.failure = f"{type(error).__name__}: {error}"
+                env.close()
+            else:
+                idle.append(env)
+            on_finish()
+
+        try:
+            _schedule([play(index) for index in range(len(jobs))], self.sampler, self.limits.concurrency)
+        finally:
+            for env in idle:
+                env.close()
+        return rollouts
+
+    def _play(self, env: ToolEnv, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
+        chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
+        episode.messages, info = yield partial(env.reset, options={"task_id": job.task_id})
+        episode.tools = info["tools"]
+        unread = chat.prompt(episode.messages, episode.tools)
+        if len(unread) >= limits.max_episode_tokens:
+            raise InputError(
+                f"The prompt of task {job.task_id} has {len(unread)} tokens, which leaves no room in "
+                f"sampling.max_episode_tokens={limits.max_episode_tokens} or the model's context."
+            )
+        while "stop_reason" not in info:
+            budget = min(limits.max_new_tokens, limits.max_episode_tokens - len(trace.ids) - len(unread))
+            reply = Completion(index, finish="length")
+            if budget > 0:
+                trace.ids += unread
+                seed = f"{job.seed}/{len(episode.steps)}"
+                reply = yield Request(index, trace.ids, budget, temperature, seed, chat.stop_ids, self._ran_on)
+                reply = self._cut(reply)
+            trace.add_reply(reply.ids, reply.logprobs)
+            text = chat.reply_text(reply.ids)
+            messages, _, _, _, info = yield env.truncate if reply.finish == "length" else partial(env.step, text)
+            messages = chat.shorten_results(messages, limits.max_result_tokens)
+            episode.messages += [{"role": "assistant", "content": text}, *messages]
+            episode.steps.append(info)
+            if "stop_reason" not in info:
+                unread = chat.continuation(messages, reply_closed=reply.ids[-1] in chat.stop_ids)
+
+    def _overrun(self, ids: list[int]) -> int | None:
+        return self.chat.call_format.parse(self.chat.reply_text(ids)).overrun
+
+    def _ran_on(self, ids: list[int]) -> bool:
+        # A longer reply is looked at less often, so that looking costs no more than sampling.
+        return len(ids) % (1 << max(0, len(ids).bit_length() - 5)) == 0 and self._overrun(ids) is not None
+
+    def _cut(self, reply: Completion) -> Completion:
+        """Drop the tokens after the calls, such as a result that the model made up."""
+        end = self._overrun(reply.ids)
+        if end is None:
+            return reply
+        wanted = self.chat.reply_text(reply.ids)[:end]
+        kept = bisect.bisect(
+            range(len(reply.ids)), False, key=lambda count: self.chat.reply_text(reply.ids[:count]).startswith(wanted)
+        )
+        return Completion(reply.episode, reply.ids[:kept], reply.logprobs[:kept], "stop")
+
+
+def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> None:
+    waiting = deque(range(len(players)))
+    sampling: set[int] = set()
+    acting: dict[Future[Any], int] = {}
+    grace = _GRACE
+    threads = ThreadPoolExecutor(concurrency)
+
+    def resume(index: int, answer: Any = None, error: BaseException | None = None) -> None:
+        try:
+            need = players[index].throw(error) if error else players[index].send(answer)
+        except StopIteration:
+            sampler.release(index)
+            return
+        if isinstance(need, Request):
+            sampler.submit(need)
+            sampling.add(index)
+        else:
+            acting[threads.submit(need)] = index
+
+    try:
+        while waiting or sampling or acting:
+            while waiting and len(sampling) + len(acting) < concurrency:
+                resume(waiting.popleft())
+            # After the first slow tool, no episode waits for another's.
+            while grace and (busy := [future for future in acting if not future.done()]):
+                wait(busy, grace, FIRST_COMPLETED)
+                grace *= any(future.done() for future in busy)
+            if not sampling:
+                wait(acting, return_when=FIRST_COMPLETED)
+            for future in [future for future in acting if future.done()]:
+                error = future.exception()
+                resume(acting.pop(future), None if error else future.result(), error)
+            for completion in sampler.step() if sampling else ():
+                sampling.remove(completion.episode)
+                resume(completion.episode, completion)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for index in (*sampling, *acting.values()):
+            sampler.release(index)

@@ -1,0 +1,1 @@
+"""Evaluation, and what training shares with it: options, metrics and the run folder."""

@@ -1,0 +1,57 @@
+"""From options to a model that plays episodes."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from ..agents.chat import Chat
+from ..agents.hardware import Hardware, detect
+from ..agents.loading import load_chat, make_sampler
+from ..agents.policy import Policy
+from ..agents.rollout import Agent, Job, Limits
+from ..agents.trace import Rollout
+from .build import Suite
+from .config import RunConfig
+from .display import progress
+from .metrics import check_failures
+
+logger = logging.getLogger(__name__)
+
+
+def choose_defaults(config: RunConfig) -> tuple[Hardware, Chat]:
+    """Fill in the options that depend on the hardware or the model, and say what was chosen."""
+    hardware = detect(config.device)
+    config.device = hardware.device
+    config.model = config.model or hardware.model
+    config.precision = config.precision or hardware.precision
+    config.sampling.max_new_tokens = config.sampling.max_new_tokens or hardware.max_new_tokens
+    config.sampling.concurrency = config.sampling.concurrency or hardware.concurrency
+    logger.info("Model: %s, in %s on %s", config.model, config.precision, hardware.description)
+
+    chat = load_chat(config.model, config.env.call_format)
+    config.env.call_format = chat.call_format.name
+    describer = "its chat template" if chat.template_has_tools else "toolgym, in the system message"
+    logger.info("Calls: %s format; tools described by %s", chat.call_format.name, describer)
+    return hardware, chat
+
+
+class Actor:
+    def __init__(self, config: RunConfig, chat: Chat, policy: Policy) -> None:
+        limits = Limits(**dataclasses.asdict(config.sampling))
+        if policy.context_length and policy.context_length < limits.max_episode_tokens:
+            limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length)
+        if policy.rows_reason:
+            logger.warning("The model runs on plain rows, which is slower, because %s.", policy.rows_reason)
+        self.agent = Agent(chat, make_sampler(policy), limits)
+        self._config = config
+
+    def play(self, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None = None) -> list[Rollout]:
+        with progress(label, len(jobs)) as advance:
+            rollouts = self.agent.run(suite.make_env, jobs, temperature, advance)
+        check_failures([rollout.episode for rollout in rollouts], self._config.max_failure_rate)
+        return rollouts
+
+    def evaluate(self, suite: Suite, limit: int | None, label: str, temperature: float = 0.0) -> list[Rollout]:
+        """One episode of each of the suite's first tasks."""
+        jobs = [Job(task_id, f"{self._config.seed}/eval/{task_id}") for task_id in suite.tasks.ids[:limit]]
+        return self.play(suite, jobs, temperature, label)

@@ -1,0 +1,76 @@
+"""The typed options of an evaluation. Training shares most of them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from hydra.core.config_store import ConfigStore
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
+
+from ..rewards import PRESETS
+
+
+class Options:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+@dataclass
+class EnvConfig(Options):
+    id: str = "???"
+    tasks: str | None = None
+    split: str | None = None
+    level: str | None = None
+    call_format: str | None = None
+    system_prompt: str | None = None
+    max_steps: PositiveInt | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # Further keywords for the environment.
+
+
+@dataclass
+class RewardConfig(Options):
+    weights: dict[str, float] = field(default_factory=dict)
+    terms: dict[str, str] = field(default_factory=dict)  # Import paths of the user's own terms.
+    forgive_detours: bool = True
+    any_working_order: bool = True
+
+
+@dataclass
+class SamplingConfig(Options):
+    max_new_tokens: PositiveInt | None = None
+    max_result_tokens: PositiveInt = 1024
+    max_episode_tokens: PositiveInt = 8192
+    concurrency: PositiveInt | None = None
+
+
+@dataclass
+class RunConfig(Options):
+    """An option that is None by default is chosen to suit the hardware or the model."""
+
+    env: EnvConfig = field(default_factory=EnvConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    model: str | None = None
+    device: str | None = None
+    precision: Annotated[str, Field(pattern="^(fp32|bf16)$")] | None = None
+    seed: int = 0
+    out: str | None = None
+    max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
+
+
+@dataclass
+class EvalConfig(RunConfig):
+    agent: Annotated[str, Field(pattern="^(model|reference)$")] = "model"
+    limit: PositiveInt | None = None
+    temperature: NonNegativeFloat = 0.0
+
+
+def _register() -> None:
+    store = ConfigStore.instance()
+    store.store("eval_schema", EvalConfig)
+    # Every term is listed, so that any weight can be set without Hydra's "+".
+    unweighted = dict.fromkeys((term for preset in PRESETS.values() for term in preset.weights), 0.0)
+    for name, preset in PRESETS.items():
+        node = RewardConfig(unweighted | dict(preset.weights), {}, preset.forgive_detours, preset.any_working_order)
+        store.store(name, node, group="reward")
+
+
+_register()

@@ -1,0 +1,84 @@
+"""What the Hydra commands share: checked options, and errors that fit on a line."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from ..envs import InputError
+from ..envs.errors import explain, unknown
+from .config import RunConfig
+from .display import ConsoleHandler
+from .metrics import RunError
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def checked(schema: type[Config], options: Any) -> Config:
+    try:
+        return TypeAdapter(schema).validate_python(OmegaConf.to_container(options, resolve=True, throw_on_missing=True))
+    except ValidationError as error:
+        raise InputError(f"Bad option: {explain(error)}") from None
+    except OmegaConfBaseException as error:
+        raise InputError(f"Bad option: {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def option_names(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from option_names(value, f"{prefix}{key}.")
+
+
+def given_options() -> list[str]:
+    """The names of the options on the command line."""
+    return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
+
+
+def _refuse_typos(schema: type[RunConfig], arguments: list[str]) -> None:
+    """Hydra would advise adding the mistyped option with "+"."""
+    plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
+    names = list(option_names(plain))
+    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.")
+    if not any(argument.startswith(("-c", "--config")) for argument in arguments):
+        for name in (argument.partition("=")[0] for argument in arguments if "=" in argument):
+            if name[:1].isalpha() and name not in names and not name.startswith(open_ended):
+                raise unknown("option", name, names)
+
+
+def launch(config_name: str, schema: type[Config], job: Callable[[Config], None]) -> None:
+    def run(options: DictConfig) -> None:
+        try:
+            config = checked(schema, options)
+            settings = HydraConfig.get()
+            if config.out and settings.mode == RunMode.MULTIRUN:
+                config.out = str(Path(config.out, str(settings.job.num)))
+            job(config)
+        except (InputError, RunError) as error:
+            _fail(error)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    logging.getLogger("toolgym").handlers = [ConsoleHandler()]
+    logging.getLogger("toolgym").setLevel(logging.INFO)
+    logging.getLogger("toolgym").propagate = False
+    # As under `python -m`, the user's own modules can be named from the folder that they work in.
+    sys.path.append(str(Path.cwd()))
+    try:
+        _refuse_typos(schema, sys.argv[1:])
+    except InputError as error:
+        _fail(error)
+    hydra.main("pkg://toolgym.training.conf", config_name, version_base="1.3")(run)()
+
+
+def _fail(error: Exception) -> None:
+    print(f"Error: {error}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,51 @@
+"""Numbers about a batch of episodes. Failures of the infrastructure are counted, and left out of all else."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import get_args
+
+from ..envs import Episode
+from ..envs.types import ErrorKind, StopReason
+from ..rewards import Reward, Score
+
+logger = logging.getLogger(__name__)
+
+
+class RunError(RuntimeError):
+    """A run stopped because going on would give wrong results."""
+
+
+def check_failures(episodes: Sequence[Episode], max_rate: float) -> None:
+    failed = [episode for episode in episodes if episode.failure]
+    if failed:
+        message = (
+            f"{len(failed)} of {len(episodes)} episodes failed through no fault of the model. "
+            f"The first, on task {failed[0].task_id}: {failed[0].failure}"
+        )
+        if len(failed) > max_rate * len(episodes):
+            raise RunError(message)
+        logger.warning(message)
+
+
+def score_all(reward: Reward, episodes: Sequence[Episode]) -> list[Score | None]:
+    return [None if episode.failure else reward(episode.steps) for episode in episodes]
+
+
+def measure(episodes: Sequence[Episode], scores: Sequence[Score | None]) -> dict[str, float]:
+    played = [episode for episode in episodes if not episode.failure]
+    scored = [score for score in scores if score]
+    errors = Counter(call["error"] for episode in played for call in episode.calls)
+    stops = Counter(episode.steps[-1]["stop_reason"] for episode in played)
+    terms = dict.fromkeys(name for score in scored for name in score.terms)
+    return {
+        "success": fmean(episode.success for episode in played),
+        "episodes": len(played),
+        "failures": len(episodes) - len(played),
+        "calls": errors.total() / len(played),
+        "reward": fmean(score.total for score in scored),
+        **{f"rewards/{name}": fmean(s.terms[name] for s in scored if name in s.terms) for name in terms},
+        **{f"errors/{kind}": errors[kind] / len(played) for kind in get_args(ErrorKind)},
+        **{f"stops/{reason}": stops[reason] / len(played) for reason in get_args(StopReason)},
+    }

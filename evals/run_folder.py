@@ -1,0 +1,140 @@
+"""The folder that holds all that a run made."""
+
+import dataclasses
+import itertools
+import json
+import os
+import platform
+import time
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+
+from ..agents.trace import Rollout
+from ..envs import InputError
+from ..rewards import Score
+from .config import RunConfig
+
+FORMAT_VERSION = 1
+_PACKAGES = ("toolgym", "torch", "transformers", "gymnasium", "hydra-core")
+
+
+def check_version(stored: Any, file: Path) -> None:
+    if stored != FORMAT_VERSION:
+        raise InputError(f"{file} has format version {stored}, and this toolgym reads version {FORMAT_VERSION}.")
+
+
+def write_atomically(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.partial")
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
+
+
+def refuse_if_used(out: str | None) -> None:
+    path = Path(out or "").expanduser()
+    if out and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        hint = f", or continue it with resume={out}" if (path / "checkpoints").is_dir() else ""
+        raise InputError(f"{out} is not empty, and a run never overwrites another. Choose another out={hint}.")
+
+
+def read_config(folder: Path) -> Any:
+    file = folder / "config.yaml"
+    if not file.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no config.yaml.")
+    stored: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+    check_version(stored.pop("version", None), file)
+    return stored
+
+
+class RunFolder:
+    """One process at a time holds it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._metrics = path / "metrics.jsonl"
+        self._writers: dict[str, Any] = {}
+        self._lock = FileLock(path / ".lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another process is using {path}.") from None
+
+    @classmethod
+    def create(cls, config: RunConfig, kind: str) -> Self:
+        """A new folder: `out`, or else one in runs/ that is named after the time."""
+        refuse_if_used(config.out)
+        stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{kind}-seed{config.seed}"
+        names = [config.out] if config.out else itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        for path in (Path(name).expanduser() for name in names):
+            try:
+                # Only one of two runs that start together can make this folder.
+                (path / "episodes").mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise InputError(f"Cannot make the run folder {path}: {error.strerror}") from None
+            config.out = str(path)
+            return cls(path)
+        raise InputError(f"Another run has just taken {config.out}.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for writer in self._writers.values():
+            writer.close()
+        self._lock.release()
+
+    def write_config(self, config: RunConfig) -> None:
+        stored = {"version": FORMAT_VERSION, **dataclasses.asdict(config)}
+        write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(stored))
+
+    def write_summary(self, results: Mapping[str, Any]) -> None:
+        versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+        summary = {"version": FORMAT_VERSION, **results, "packages": versions}
+        write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    def log(self, phase: str, step: int, metrics: Mapping[str, float], sample: str | None = None) -> None:
+        with self._metrics.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps({"version": FORMAT_VERSION, "phase": phase, "step": step, **metrics}) + "\n")
+        if phase not in self._writers:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # `purge_step` hides what a run had logged past the checkpoint that it resumes from.
+            self._writers[phase] = SummaryWriter(str(self.path / "tensorboard" / phase), purge_step=step)
+        for name, value in metrics.items():
+            self._writers[phase].add_scalar(name, value, step)
+        if sample:
+            self._writers[phase].add_text("episode", sample, step)
+        self._writers[phase].flush()
+
+    def log_size(self) -> int:
+        """The length of the metrics file, all of which is then on disk."""
+        with self._metrics.open("ab") as stream:
+            os.fsync(stream.fileno())
+            return stream.tell()
+
+    def rewind_log(self, size: int) -> None:
+        os.truncate(self._metrics, min(size, self.log_size()))
+
+    def write_episodes(
+        self, name: str, rollouts: Iterable[Rollout], scores: Iterable[Score | None], extras: Iterable[Any] = ()
+    ) -> None:
+        lines = []
+        for rollout, score, extra in itertools.zip_longest(rollouts, scores, extras):
+            record = {"version": FORMAT_VERSION, **vars(rollout.episode), "trace": vars(rollout.trace)}
+            if score:
+                record |= {"success": rollout.episode.success, "reward": score.total, "score": vars(score)}
+            lines.append(json.dumps(record | (extra or {})) + "\n")
+        write_atomically(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
+
+    def read_episodes(self, name: str) -> list[dict[str, Any]]:
+        with (self.path / "episodes" / f"{name}.jsonl").open(encoding="utf-8") as stream:
+            return [json.loads(line) for line in stream]

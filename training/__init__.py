@@ -1,0 +1,1 @@
+"""The training loop, with its estimator, losses, warm-up and checkpoints."""

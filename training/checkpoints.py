@@ -1,0 +1,106 @@
+"""Checkpoints that are either whole or absent."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..agents.policy import Policy
+from ..evals.run_folder import FORMAT_VERSION, check_version, write_atomically
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the weights and the optimiser it is all of its state: seeds follow from the step."""
+
+    provenance: dict[str, str]  # The model's revision and the hashes of the tasks.
+    warmup_episodes: int | None = None  # None until it is decided.
+    warmup_step: int = 0
+    in_rl: bool = False
+    step: int = 0
+    validated_step: int = 0
+    validation_success: float | None = None  # At `validated_step`.
+    results: dict[str, float | None] = field(default_factory=dict)
+    log_size: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:06d}" if self.in_rl else f"warmup-{self.warmup_step:06d}"
+
+    @property
+    def score(self) -> float | None:
+        return self.validation_success if self.validated_step == self.step else None
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a hidden folder that takes the place of `path` once it is complete and on disk."""
+    partial, stale = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "stale"))
+    for leftover in (partial, stale):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        if path.exists():
+            path.rename(stale)
+        partial.rename(path)
+    finally:
+        for leftover in (partial, stale):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def save_model(path: Path, policy: Policy, tokenizer: Any) -> None:
+    policy.model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+
+
+class Checkpoints:
+    """Keeps the latest checkpoint, and the one with the best validation success. Each also loads as a model."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def stored(self) -> list[Progress]:
+        """Oldest first."""
+        found = []
+        for file in self.folder.glob("[!.]*/progress.json"):
+            fields = json.loads(file.read_text(encoding="utf-8"))
+            check_version(fields.pop("version", None), file)
+            found.append(Progress(**fields))
+        return sorted(found, key=lambda progress: (progress.in_rl, progress.step, progress.warmup_step))
+
+    def best(self) -> Progress | None:
+        scored = [progress for progress in reversed(self.stored()) if progress.score is not None]
+        return max(scored, key=lambda progress: progress.score or 0.0, default=None)
+
+    def save(self, progress: Progress, policy: Policy, tokenizer: Any, learner_state: dict[str, Any]) -> None:
+        path = self.folder / progress.name
+        text = json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(progress)}, indent=2)
+        if (path / "progress.json").exists():
+            # The weights have not moved since; only an evaluation can have been added.
+            write_atomically(path / "progress.json", text)
+        else:
+            with new_folder(path) as partial:
+                save_model(partial, policy, tokenizer)
+                torch.save(learner_state, partial / "learner.pt")
+                (partial / "progress.json").write_text(text, encoding="utf-8")
+        keep = {progress.name, (self.best() or progress).name}
+        for name in {old.name for old in self.stored()} - keep:
+            # Hidden first, so that a kill during the removal leaves no half of a checkpoint in sight.
+            (self.folder / name).rename(self.folder / f".{name}.removed")
+        for hidden in self.folder.glob(".*"):
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def learner_state(self, progress: Progress) -> dict[str, Any]:
+        state: dict[str, Any] = torch.load(self.folder / progress.name / "learner.pt", "cpu", weights_only=True)
+        return state

@@ -1,0 +1,2 @@
+id: ToolFilesystem-v0
+level: easy

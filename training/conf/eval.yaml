@@ -1,0 +1,6 @@
+defaults:
+  - eval_schema
+  - env: filesystem
+  - reward: procedural
+  - common
+  - _self_

@@ -1,0 +1,8 @@
+# Options and their defaults are in training/config.py and evals/config.py.
+defaults:
+  - train_schema
+  - env: filesystem
+  - reward: procedural
+  - algo: grpo
+  - common
+  - _self_

@@ -1,0 +1,63 @@
+"""The typed options of a training run."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from hydra.core.config_store import ConfigStore
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ..evals.config import Options, RunConfig
+
+
+@dataclass
+class AlgoConfig(Options):
+    name: Annotated[str, Field(pattern="^grpo$")] = "grpo"
+    tasks_per_step: PositiveInt | None = None
+    group_size: Annotated[int, Field(ge=2)] = 8
+    temperature: PositiveFloat = 1.0
+    lr: NonNegativeFloat | None = None
+    clip: PositiveFloat = 0.2
+    kl: NonNegativeFloat = 0.001
+    epochs: PositiveInt = 1
+    minibatches: PositiveInt = 1
+    standardise: bool = True
+    max_gap: PositiveFloat = 0.1
+
+
+@dataclass
+class WarmupConfig(Options):
+    episodes: NonNegativeInt | None = None
+    transcripts: str | None = None
+    batch_size: PositiveInt = 4
+    lr: NonNegativeFloat | None = None
+
+
+@dataclass
+class LearnerConfig(Options):
+    micro_batch_tokens: PositiveInt | None = None
+    train_embeddings: bool = False
+    forest: bool = True
+    max_grad_norm: PositiveFloat = 1.0
+
+
+@dataclass
+class HeldOutConfig(Options):
+    tasks: str | None = None
+    split: str | None = None
+    limit: PositiveInt = 100
+    validation_limit: NonNegativeInt = 24
+
+
+@dataclass
+class TrainConfig(RunConfig):
+    algo: AlgoConfig = field(default_factory=AlgoConfig)
+    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    eval: HeldOutConfig = field(default_factory=HeldOutConfig)
+    steps: NonNegativeInt = 30
+    save_every: PositiveInt = 10
+    resume: str | None = None
+    dry_run: bool = False
+
+
+ConfigStore.instance().store("train_schema", TrainConfig)

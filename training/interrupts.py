@@ -1,0 +1,34 @@
+"""Ctrl-C stops a run at once, except while its weights, logs and progress disagree."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def _handling(handler: Callable[..., None]) -> Iterator[None]:
+    # Schedulers send SIGTERM where a person presses Ctrl-C. Only the main thread can handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    with _handling(signal.default_int_handler):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """An interrupt takes effect when the block ends."""
+    received: list[object] = []
+    with _handling(lambda *arguments: received.append(arguments)):
+        yield
+    if received:
+        raise KeyboardInterrupt

@@ -1,0 +1,42 @@
+"""What a run prints at its end, and what a dry run prints in its place."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from rich.text import Text
+
+from ..agents.chat import Chat
+from ..agents.trace import Trace
+from ..evals.display import console, conversation, printable
+from ..evals.run_folder import RunFolder
+
+
+def print_results(folder: RunFolder, results: Mapping[str, Any]) -> None:
+    if results["success"] is not None:
+        if results["steps"]:
+            _print_example(folder, "before_rl" if results["warmup_episodes"] else "base")
+        console.print(f"\nSuccess on {results['test_tasks']} held-out tasks", style="bold")
+        rows = {"base model": "success_base", "after the warm-up": "success_before_rl", "after RL": "success"}
+        for label, key in rows.items():
+            console.print(f"  {label:<18} {results[key]:6.1%}")
+    console.print(f"The model is in {folder.path / 'model'}")
+
+
+def _print_example(folder: RunFolder, before: str) -> None:
+    pairs = list(zip(folder.read_episodes(before), folder.read_episodes("final"), strict=True))
+    learned = [(old, new) for old, new in pairs if new.get("success") and not old.get("success")]
+    console.print("\nThe first test task" + " that RL turned into a success" * bool(learned), style="bold")
+    for label, episode in zip(("Before RL", "After RL"), (learned or pairs)[0], strict=True):
+        console.print(f"  {label} ({'success' if episode.get('success') else 'failure'})")
+        console.print(printable(conversation(episode["messages"])))
+
+
+def print_trace(chat: Chat, trace: Trace) -> None:
+    trained = set(trace.trained)
+    text = Text()
+    for is_trained, run in itertools.groupby(enumerate(trace.ids), lambda item: item[0] in trained):
+        piece = printable(chat.decode([token for _, token in run]))
+        text.append(f"«{piece}»" if is_trained else piece, style="bold green" if is_trained else None)
+    console.print(text)
+    console.print(f"\n{len(trace.ids)} tokens, of which the {len(trained)} between « and » are trained.")

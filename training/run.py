@@ -1,0 +1,83 @@
+"""Train a model to use an environment's tools."""
+
+import dataclasses
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from toolgym.envs import InputError
+from toolgym.evals.build import make_reward
+from toolgym.evals.launch import checked, given_options, launch
+from toolgym.evals.run_folder import read_config, refuse_if_used
+from toolgym.training.config import TrainConfig
+from toolgym.training.data import load_data
+
+# Options that say how long and where a run goes on, and not what it learns from.
+FREE_ON_RESUME = (
+    "resume",
+    "steps",
+    "save_every",
+    "device",
+    "precision",
+    "sampling.concurrency",
+    "learner.micro_batch_tokens",
+    "algo.max_gap",
+    "max_failure_rate",
+    "dry_run",
+)
+
+
+def train(config: TrainConfig) -> None:
+    if not (config.resume or config.dry_run):
+        refuse_if_used(config.out)
+    # A run may be resumed from another working directory.
+    for section, name in (
+        (config, "model"),
+        (config.env, "tasks"),
+        (config.eval, "tasks"),
+        (config.warmup, "transcripts"),
+    ):
+        if (value := getattr(section, name)) and Path(value).expanduser().exists():
+            setattr(section, name, str(Path(value).expanduser().resolve()))
+    if config.resume:
+        config = _resumed(config, Path(config.resume).expanduser())
+    data = load_data(config)
+    reward = make_reward(config.reward, data.train)
+
+    # torch takes seconds to import, so bad input is refused before it.
+    from toolgym.training.start import start
+
+    start(config, data, reward)
+
+
+def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
+    """The run's own options, with those that may change. Repeating the first command with resume= is fine."""
+    stored = read_config(folder)
+    if "algo" not in stored:
+        raise InputError(f"{folder} holds an evaluation, not a training run.")
+    if given.out and Path(given.out).expanduser().resolve() != folder.resolve():
+        raise InputError("A resumed run stays in its folder: leave out= out.")
+    options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
+    for name in given_options():
+        value, old = OmegaConf.select(asked, name), OmegaConf.select(options, name)
+        if name in FREE_ON_RESUME:
+            OmegaConf.update(options, name, value)
+        elif name != "out" and value != old and not (name in ("env", "algo") and _same_choice(value, old)):
+            raise InputError(
+                f"{name} differs from that of the run in {folder}. "
+                f"On resuming you can change: {', '.join(FREE_ON_RESUME[1:-1])}."
+            )
+    return dataclasses.replace(checked(TrainConfig, options), resume=str(folder), out=str(folder))
+
+
+def _same_choice(asked: object, stored: object) -> bool:
+    """Whether two sections name the same environment or algorithm, whatever was set within them."""
+    return all(getattr(asked, key, None) == getattr(stored, key, None) for key in ("id", "name"))
+
+
+def main() -> None:
+    launch("train", TrainConfig, train)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,227 @@
+"""A training run from its first evaluation to its last."""
+
+import logging
+import time
+from typing import Any
+
+from ..agents.chat import Chat
+from ..agents.policy import Policy
+from ..agents.rollout import Job
+from ..agents.trace import Rollout
+from ..evals.actor import Actor
+from ..evals.build import Suite
+from ..evals.display import conversation, progress
+from ..evals.metrics import measure, score_all
+from ..evals.run_folder import RunFolder
+from ..rewards import Reward
+from . import estimators, grpo
+from .checkpoints import Checkpoints, Progress, new_folder, save_model
+from .config import TrainConfig
+from .data import Data, draws
+from .interrupts import interruptible, uninterrupted
+from .learner import Learner
+from .report import print_results
+from .warmup import DEFAULT_EPISODES, Warmup
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Each stage does nothing if `state` says that it is done, so that resuming is running again."""
+
+    folder: RunFolder
+
+    def __init__(
+        self, config: TrainConfig, data: Data, reward: Reward, chat: Chat, policy: Policy, state: Progress
+    ) -> None:
+        self.config, self.data, self.reward, self.chat, self.policy = config, data, reward, chat, policy
+        self.state = state
+        self.actor = Actor(config, chat, policy)
+        self.warmup = Warmup(config, data, chat, self.actor.agent.limits.max_episode_tokens)
+        self.learner = self._new_learner()
+        self.reference: Policy | None = None
+
+    def run(self, folder: RunFolder) -> None:
+        self.folder = folder
+        try:
+            with interruptible():
+                self._evaluate_base()
+                self._warm_up()
+                self._enter_rl()
+                self._reinforce()
+                self._finish()
+        except KeyboardInterrupt:
+            logger.info("Saving. Continue with resume=%s", folder.path)
+            self._save()
+            raise
+
+    def _new_learner(self) -> Learner:
+        lr = self.config.algo.lr if self.state.in_rl else self.config.warmup.lr
+        assert lr is not None
+        return Learner(self.policy, self.config.learner, lr)
+
+    def _evaluate_base(self) -> None:
+        if self.state.warmup_episodes is not None:
+            return
+        episodes = self._warmup_size()
+        rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the base model")
+        with uninterrupted():
+            self.state.results["success_base"] = self._record("base", rollouts)
+            self.state.warmup_episodes = episodes
+
+    def _warmup_size(self) -> int:
+        if self.config.warmup.episodes is not None:
+            return self.config.warmup.episodes
+        if self.data.transcripts or not self.warmup.size:
+            return self.warmup.size
+        trials = self._evaluate(self.data.train, 8, "Trying the model's calls")
+        working = sum(any(not call["error"] for call in trial.episode.calls) for trial in trials)
+        needed = working <= len(trials) / 2
+        verdict = f"it is warmed up on {DEFAULT_EPISODES} references" if needed else "it needs no warm-up"
+        logger.info("The model made a working call on %d of %d training tasks, so %s.", working, len(trials), verdict)
+        return DEFAULT_EPISODES if needed else 0
+
+    def _warm_up(self) -> None:
+        state, episodes = self.state, self.state.warmup_episodes or 0
+        total = self.warmup.step_count(episodes)
+        with progress("Warming up", total, state.warmup_step) as advance:
+            while state.warmup_step < total:
+                with uninterrupted():
+                    started = time.perf_counter()
+                    metrics = self.warmup.step(self.learner, state.warmup_step, episodes)
+                    state.warmup_step += 1
+                    self.folder.log("warmup", state.warmup_step, metrics | {"time/step": time.perf_counter() - started})
+                left = advance()
+                if state.warmup_step % max(1, total // 4) == 0:
+                    logger.info("Warm-up %d/%d  loss %.3f  %s", state.warmup_step, total, metrics.get("loss", 0), left)
+                if state.warmup_step % (10 * self.config.save_every) == 0:
+                    self._save()
+
+    def _enter_rl(self) -> None:
+        if self.state.in_rl:
+            return
+        self.actor.agent.sampler.sync(self.policy)
+        warmed = self.state.warmup_step > 0
+        rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the warmed model") if warmed else []
+        with uninterrupted():
+            results = self.state.results
+            results["success_before_rl"] = self._record("before_rl", rollouts) if warmed else results["success_base"]
+            with new_folder(self.folder.path / "reference") as partial:
+                save_model(partial, self.policy, self.chat.tokenizer)
+            self.reference = self.policy.frozen_copy() if self.config.algo.kl else None
+            self.state.in_rl = True
+            self.learner = self._new_learner()
+            self._save()
+
+    def _reinforce(self) -> None:
+        state, config = self.state, self.config
+        with progress("GRPO", config.steps, state.step) as advance:
+            while True:
+                due = state.step % config.save_every == 0 or state.step == config.steps
+                if due and state.validated_step < state.step:
+                    self._validate_and_save()
+                if state.step >= config.steps:
+                    return
+                metrics = self._step()
+                logger.info(
+                    "Step %d/%d  success %3.0f%%  reward %.2f  calls %.1f  entropy %.3f  %.0f s  %s",
+                    *(state.step, config.steps, 100 * metrics["success"], metrics["reward"], metrics["calls"]),
+                    *(metrics.get("entropy", 0), metrics["time/step"], advance()),
+                )
+                if not metrics["calls"]:
+                    logger.warning("The model made no call. Look at dry_run=true, or raise warmup.episodes.")
+                if not metrics["groups_with_signal"]:
+                    logger.warning("This step gave no gradient: within each group, all episodes scored the same.")
+
+    def _step(self) -> dict[str, float]:
+        """tasks -> episodes -> rewards -> advantages -> weights -> sampler"""
+        algo, step, size = self.config.algo, self.state.step, self.config.algo.group_size
+        assert algo.tasks_per_step
+        started = time.perf_counter()
+        task_ids = self.data.train.tasks.ids
+        drawn = draws(len(task_ids), f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
+        jobs = [
+            Job(task_ids[task], f"{self.config.seed}/{step}/{group}/{sample}")
+            for group, task in enumerate(drawn)
+            for sample in range(size)
+        ]
+        rollouts = self.actor.play(self.data.train, jobs, algo.temperature)
+        sampled = time.perf_counter()
+
+        episodes = [rollout.episode for rollout in rollouts]
+        scores = score_all(self.reward, episodes)
+        # A group is one draw: a task that is drawn twice makes two.
+        groups = [
+            estimators.grpo(scores[start : start + size], standardise=algo.standardise)
+            for start in range(0, len(jobs), size)
+        ]
+        advantages = [steps for group in groups for steps in group]
+        examples = [grpo.Example(r.trace, steps) for r, steps in zip(rollouts, advantages, strict=True) if steps]
+
+        with uninterrupted():
+            metrics = measure(episodes, scores) | grpo.update(self.learner, self.reference, examples, algo)
+            self.actor.agent.sampler.sync(self.policy)
+            self.state.step += 1
+            seconds = time.perf_counter() - started
+            tokens = sum(len(example.trace.trained) for example in examples)
+            metrics |= {
+                "groups_with_signal": sum(any(map(any, group)) for group in groups) / len(groups),
+                "sampled_tokens": tokens / len(examples),
+                "time/sampling": sampled - started,
+                "time/step": seconds,
+                "time/episodes_per_second": len(jobs) / seconds,
+                "time/sampled_tokens_per_second": tokens / seconds,
+            }
+            extras = [{"group": index // size, "advantages": steps} for index, steps in enumerate(advantages)]
+            self.folder.write_episodes(f"train-{self.state.step:06d}", rollouts, scores, extras)
+            self.folder.log("train", self.state.step, metrics, conversation(episodes[0].messages))
+        return metrics
+
+    def _validate_and_save(self) -> None:
+        rollouts = self._evaluate(self.data.validation, self.config.eval.validation_limit, "Validating")
+        with uninterrupted():
+            self.state.validation_success = self._record("validation", rollouts, f"-{self.state.step:06d}")
+            self.state.validated_step = self.state.step
+            self._save()
+
+    def _finish(self) -> None:
+        results: dict[str, Any] = dict(self.state.results)
+        results["success"] = results["success_before_rl"]
+        if self.state.step:
+            rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the trained model")
+        with uninterrupted():
+            if self.state.step:
+                results["success"] = self._record("final", rollouts)
+            with new_folder(self.folder.path / "model") as partial:
+                save_model(partial, self.policy, self.chat.tokenizer)
+            best = Checkpoints(self.folder.path).best()
+            results |= {
+                "test_tasks": min(len(self.data.test.tasks), self.config.eval.limit),
+                "steps": self.state.step,
+                "warmup_episodes": self.state.warmup_episodes,
+                "best_checkpoint": best and best.name,
+                "model": self.config.model,
+                **self.state.provenance,
+            }
+            self.folder.write_summary(results)
+        print_results(self.folder, results)
+
+    def _evaluate(self, suite: Suite, limit: int, label: str) -> list[Rollout]:
+        return self.actor.evaluate(suite, limit, label) if limit and suite.tasks else []
+
+    def _record(self, phase: str, rollouts: list[Rollout], suffix: str = "") -> float | None:
+        """Store an evaluation, and return its success."""
+        if not rollouts:
+            return None
+        episodes = [rollout.episode for rollout in rollouts]
+        scores = score_all(self.reward, episodes)
+        metrics = measure(episodes, scores)
+        self.folder.write_episodes(phase + suffix, rollouts, scores)
+        self.folder.log(phase, self.state.step, metrics, conversation(episodes[0].messages))
+        logger.info("Held-out success, %s: %.0f%% of %d tasks", phase, 100 * metrics["success"], metrics["episodes"])
+        return metrics["success"]
+
+    def _save(self) -> None:
+        with uninterrupted():
+            self.state.log_size = self.folder.log_size()
+            Checkpoints(self.folder.path).save(self.state, self.policy, self.chat.tokenizer, self.learner.state_dict())
