@@ -36,6 +36,12 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     """
 
     system_prompt = "Use the tools to do what the user asks, then reply without a call."
+    # Set it if no tool ever waits. Rollouts then step the environment without threads, and repeat to the last bit.
+    instant = False
+
+    def __init_subclass__(cls) -> None:
+        # Not inherited, since a subclass may add a slow tool.
+        cls.instant = vars(cls).get("instant", False)
 
     def __init__(
         self,

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import unknown
-from .literals import closing, json_call, python_calls
+from .literals import closing, is_bracketed, json_call, python_calls
 from .types import Call
 
 _REASONING_TAG = re.compile("</?think>")
 
-
-def _starts_line(text: str, index: int) -> bool:
-    """No well-formed argument does, since strings escape their line breaks."""
-    return text[index - 1] == "\n"
+_JSON_CALL = r"""\{\s*+["']name["']\s*+:\s*+["'][\w.-]*+["']\s*+,\s*+["'](?:param|arg)"""
+# What follows a call's opening bracket, and not that of "File(s) moved."
+_ARGUMENT = r"""\(\s*+(?:\w++\s*+=|[)"'\[{*\d-]|True|False|None|\Z)"""
 
 
 @dataclass
@@ -38,6 +37,7 @@ class CallFormat(ABC):
     name: str
     instruction: str  # For models whose chat template does not teach the format.
     opening: re.Pattern[str]  # Matches where a message's first call starts.
+    stray: re.Pattern[str]  # Matches an attempt at a call in a message that has no opening.
 
     def parse(self, text: str) -> Reply:
         start = self._after_reasoning(text)
@@ -46,7 +46,9 @@ class CallFormat(ABC):
         visible = text[start:]
         first = self.opening.search(visible)
         if first is None:
-            return self._without_calls(visible)
+            if self.stray.search(visible):
+                return Reply(calls=[Call(syntax_error=f"it is not in the right form or place. {self.instruction}")])
+            return Reply(visible.strip())
         calls, end = self._read_calls(visible, first.end())
         overrun = None if end is None else start + end
         return Reply(visible[: first.start()].strip(), calls, tidy=end is None, overrun=overrun)
@@ -61,16 +63,16 @@ class CallFormat(ABC):
                 continue
             if first and first.start() < position:
                 first = self.opening.search(text, position)
-            if first and first.start() < tag.start() and not (tag[0] == "</think>" and _starts_line(text, tag.start())):
-                break
+            if first and first.start() < tag.start():
+                # No well-formed argument starts a line, since strings escape their line breaks.
+                is_data = text[tag.start() - 1] != "\n" and is_bracketed(text, first.end(), tag.start())
+                if is_data or tag[0] == "<think>" or position:
+                    break
             closed = text.find("</think>", tag.start())
             if closed < 0:
                 return None
             position = closed + len("</think>")
         return position
-
-    def _without_calls(self, text: str) -> Reply:
-        return Reply(text.strip())
 
     @abstractmethod
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
@@ -91,13 +93,9 @@ class Hermes(CallFormat):
     name = "hermes"
     instruction = 'Call a tool like this:\n<tool_call>\n{"name": "tool", "arguments": {"key": "value"}}\n</tool_call>'
     opening = re.compile("(?=<tool_call>)")
+    stray = re.compile(f"</tool_call>|{_JSON_CALL}")
     _next = re.compile("<tool_call>|<tool_response>|<think>")
     _body = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|[^"<]|<(?!/?tool_call>))*+', re.DOTALL)
-
-    def _without_calls(self, text: str) -> Reply:
-        if "</tool_call>" in text:
-            return Reply(calls=[Call(syntax_error="</tool_call> has no <tool_call> before it")])
-        return super()._without_calls(text)
 
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
         calls: list[Call] = []
@@ -128,7 +126,6 @@ class _Bracketed(CallFormat):
 
     _between = re.compile(r"[\s;,]*+(?:`{1,3}\s*+)?")
     _another: re.Pattern[str]
-    _another_begun: re.Pattern[str]
 
     @abstractmethod
     def _read(self, text: str) -> list[Call]: ...
@@ -142,8 +139,6 @@ class _Bracketed(CallFormat):
             start = gap.end()
             if start == len(text):
                 return calls, None
-            if self._another_begun.fullmatch(text, start):
-                break
             if not self._another.match(text, start):
                 return calls, end
         return [*calls, Call(syntax_error="a string or a bracket is not closed")], None
@@ -154,10 +149,11 @@ class Llama3(_Bracketed):
 
     name = "llama3"
     instruction = 'Call a tool like this: {"name": "tool", "parameters": {"key": "value"}}'
-    _call = r"""\{\s*+["'](?:name|parameters|type["']\s*+:\s*+["']function)["']"""
-    opening = re.compile(rf"(?:^[ \t]*+|<\|python_tag\|>\s*+)(?={_call})", re.MULTILINE)
-    _another = re.compile(_call)
-    _another_begun = re.compile(r'\{\s*+(?:"\w*+)?')
+    _another = re.compile(
+        _JSON_CALL + r"""|\{\s*+"(?:parameters"|type"\s*+:\s*+"function"|name"\s*+:\s*+"[\w.-]*+"\s*+\})"""
+    )
+    opening = re.compile(rf"(?:^[ \t]*+|<\|python_tag\|>\s*+)(?={_another.pattern})", re.MULTILINE)
+    stray = re.compile(rf"<\|python_tag\|>|{_JSON_CALL}")
 
     def _read(self, text: str) -> list[Call]:
         return [json_call(text)]
@@ -171,11 +167,10 @@ class Pythonic(_Bracketed):
 
     name = "python"
     instruction = 'Call a tool like this: [tool(key="value")]'
-    opening = re.compile(
-        r"\A\s*+(?:```\w*+\s*+)?(?=[A-Za-z_]\w*+\()|^[ \t]*+(?=\[\s*+[A-Za-z_][\w.]*+\()", re.MULTILINE
-    )
-    _another = re.compile(r"(?:\[\s*+)?[A-Za-z_][\w.]*+\(")
-    _another_begun = re.compile(r"\[\s*+[\w.]*+")
+    _bare, _listed = rf"[A-Za-z_]\w*+{_ARGUMENT}", r"\[\s*+[A-Za-z_][\w.]*+\("
+    _another = re.compile(f"{_listed}|{_bare}")
+    opening = re.compile(rf"\A\s*+(?:```\w*+\s*+)?(?={_bare})|(?:^|<\|python_tag\|>)[ \t]*+(?={_listed})", re.MULTILINE)
+    stray = re.compile(rf"(?:\[|^[ \t]*+){_bare}|<tool_call>", re.MULTILINE)
 
     def _read(self, text: str) -> list[Call]:
         return python_calls(text)

@@ -11,6 +11,8 @@ from .matching import call_key, match_exactly
 from .types import Call, CallRecord, Info, Task, Turn
 from .world import World
 
+_ASKS = re.compile(r"[?\uff1f]|\b(?:please|tell me|let me know|specify|provide|need to know)\b", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -65,7 +67,7 @@ def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord],
 def _goal_reached(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str) -> bool:
     if expected.turn.missing:
         named = any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", reply, re.I) for word in expected.turn.missing)
-        return named and not any(call["changed_state"] for call in calls)
+        return named and bool(_ASKS.search(reply)) and not any(call["changed_state"] for call in calls)
     results = Counter(world.comparable(call) for call in calls if not call["error"])
     return _same_end(world, expected) and Counter(map(world.comparable, expected.reads)) <= results
 
@@ -99,5 +101,5 @@ def check_task(world: World, task: Task) -> None:
         if expected.turn.demonstration is not None:
             with world.rehearsal(expected.start):
                 calls = [world.run_call(call) for call in expected.turn.demonstration]
-                if not judge_turn(world, expected, calls, " ".join(expected.turn.missing))["state_ok"]:
+                if not judge_turn(world, expected, calls, " ".join(expected.turn.missing) + "?")["state_ok"]:
                     raise InputError(f"turn {number}: the demonstration does not reach the goal")

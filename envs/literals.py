@@ -33,6 +33,13 @@ def closing(text: str, start: int = 0) -> int | None:
     return None
 
 
+def is_bracketed(text: str, start: int, index: int) -> bool:
+    """Whether `index` lies within brackets that open at `start` or later."""
+    while (end := closing(text, start)) is not None and end <= index:
+        start = end
+    return any(bracket in text[start:index] for bracket in "[({")
+
+
 def _check_nesting(text: str) -> None:
     depth = 0
     for token in _TOKEN.finditer(text):
@@ -72,6 +79,8 @@ def json_call(source: object) -> Call:
         body = _load_json(source) if isinstance(source, str) else source
         if not isinstance(body, dict) or not isinstance(body.get("name"), str):
             raise ValueError('a call is an object with a "name"')
+        if not body.keys() & {"arguments", "parameters"} and body.keys() - {"name", "type", "id"}:
+            raise ValueError('a call\'s arguments go in "arguments" or "parameters"')
         arguments = body.get("arguments", body.get("parameters", {}))
         if isinstance(arguments, str):
             arguments = _load_json(arguments.strip() or "{}")

@@ -39,13 +39,13 @@ class TaskSet(ABC):
         return fingerprint(self.sample())
 
 
-def fingerprint(tasks: Iterable[Task]) -> str:
+def fingerprint(items: Iterable[object]) -> str:
     def encode(value: Any) -> Any:
         return vars(value) if dataclasses.is_dataclass(value) else getattr(value, "__qualname__", str(value))
 
     digest = hashlib.sha256()
-    for task in tasks:
-        digest.update(json.dumps(task, default=encode).encode())
+    for item in items:
+        digest.update(json.dumps(item, default=encode).encode())
     return digest.hexdigest()[:16]
 
 
@@ -118,7 +118,7 @@ def _parse_turn(value: Any) -> Turn:
     fields = fields_of(value, "a turn")
     for key in fields.keys() - _TURN_FIELDS.keys():
         raise unknown("key", key, _TURN_FIELDS)
-    turn = Turn(**{"user": ""} | {key: _TURN_FIELDS[key](item) for key, item in fields.items()})
+    turn = Turn(**{key: _TURN_FIELDS[key](item) for key, item in ({"user": ""} | fields).items()})
     if not turn.user.strip():
         raise InputError('"user" is absent or empty')
     if not fields.keys() & {"reference", "missing", "goal"}:

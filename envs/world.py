@@ -41,7 +41,8 @@ class World:
         return call["name"], call["output"]
 
     def enter(self, task: Task) -> None:
-        tools = tools_of(type(self))
+        owner: type = type(self)
+        tools = tools_of(owner)
         for name in set(task.tools or ()) - tools.keys():
             raise unknown("tool", name, tools)
         self.offered = {name: tool for name, tool in tools.items() if task.tools is None or name in task.tools}

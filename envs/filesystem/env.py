@@ -12,6 +12,7 @@ from .tools import Filesystem
 
 
 class FilesystemEnv(Filesystem, ToolEnv):
+    instant = True
     system_prompt = (
         "You manage the user's files. Tools take names in the current folder, not paths. "
         "Ask if a detail is missing. When you are done, reply without a call."

@@ -132,7 +132,8 @@ class _Draft:
         # A turn can go on with the last turn's file, which the user then names without saying where it is.
         earlier = scene.subject
         if earlier and count == 1 and goals[0].continues != "nearby" and self._can_continue(goals[0], earlier):
-            scene.subject = replace(earlier, phrase=f"that file, {earlier.name},")
+            is_copy = earlier.phrase == "the copy"
+            scene.subject = replace(earlier, phrase="the copy you made" if is_copy else f"that file, {earlier.name},")
             return scene.end_turn(_sentence("now " + self._clause(goals[0])))
 
         text = self._choose_place()

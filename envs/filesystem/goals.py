@@ -349,8 +349,7 @@ def show(scene: Scene) -> Built:
     "measure {file} in {unit}",
 )
 def count(scene: Scene) -> Built:
-    # Longer than other files, so that counting the wrong one gives another result.
-    file = scene.add_file(scene.place, scene.lines(scene.rng.randint(9, 20)))
+    file = scene.add_file(scene.place)
     unit = scene.rng.choice(("lines", "words", "characters"))
     scene.read("wc", file_name=file.name, mode=unit[0])
     return {"file": file.name, "unit": unit}, replace(file, phrase="it")

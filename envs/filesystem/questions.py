@@ -10,7 +10,7 @@ class Question:
     """As with goals, the last request and the last answer are kept for the `challenge` split."""
 
     build: Builder
-    missing: tuple[str, ...]  # No request uses these words, so that repeating it does not pass.
+    missing: tuple[str, ...]
     requests: tuple[str, ...]
     answers: tuple[str, ...]
 
@@ -18,19 +18,19 @@ class Question:
 QUESTIONS = (
     Question(
         rename,
-        ("name", "filename", "named", "called", "call it", "rename it to"),
+        ("name", "filename", "named", "called", "call", "rename", "relabel"),
         ("rename {file}", "rename {file} to something that I picked", "relabel {file} as I have in mind"),
         ("Use {name}.", "It should be {name}.", "Let it go by {name}."),
     ),
     Question(
         move,
-        ("folder", "directory", "destination", "location", "where"),
+        ("folder", "directory", "destination", "location", "place", "where"),
         ("move {file}", "move {file} to the place that I picked", "tuck {file} away as I have in mind"),
         ("Into the existing folder {folder}.", "Put it in my {folder} folder.", "It belongs in {folder}, next to it."),
     ),
     Question(
         write,
-        ("text", "content", "contents", "wording", "say", "write"),
+        ("text", "content", "contents", "wording", "say", "write", "put", "line", "message"),
         ("overwrite {file} with my new line", "put my message in {file}", "refill {file} as I have in mind"),
         ('Make it say just "{text}".', 'The whole text is "{text}".', 'Let "{text}" be all that it holds.'),
     ),

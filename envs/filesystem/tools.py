@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Literal
 
 from ..errors import ToolError, unknown
+from ..matching import call_key
 from ..tools import tool
 from ..types import CallRecord, Task
 from ..world import World
@@ -32,11 +33,15 @@ class Filesystem(World):
         return snapshot.root
 
     def comparable(self, call: CallRecord) -> Hashable:
-        if call["name"] not in ("ls", "find"):
-            return super().comparable(call)
-        # Listings follow the order of creation, which differs between right routes.
-        (paths,) = json.loads(call["output"]).values()
-        return call["name"], tuple(sorted(map(posixpath.normpath, paths)))
+        name, result = call["name"], json.loads(call["output"])
+        if name in ("ls", "find"):
+            # Listings follow the order of creation, which differs between right routes.
+            (paths,) = result.values()
+            return name, tuple(sorted(map(posixpath.normpath, paths)))
+        if name == "wc" or (name == "grep" and not result["matching_lines"]):
+            # The wrong file or pattern gives such a result too easily.
+            return call_key(call), call["output"]
+        return super().comparable(call)
 
     @tool
     def pwd(self) -> dict[str, str]:
