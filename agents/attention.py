@@ -67,7 +67,8 @@ class TreePlan:
                 strict=True,
             )
         ]
-        return torch.cat(outputs, dim=1).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        output: Tensor = torch.cat(outputs, dim=1).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        return output
 
     def _bias(self, group: int, dtype: torch.dtype) -> list[Tensor]:
         if (group, dtype) not in self._biases:

@@ -118,13 +118,15 @@ class Chat:
         }
 
     def _adapt_roles(self, messages: list[Message]) -> list[Message]:
-        """Messages in a role that the template refuses or drops become the user's."""
+        """Messages in a role that the template refuses or drops become the user's. Neighbours share a frame."""
         adapted: list[Message] = []
-        for is_user, run in itertools.groupby(messages, lambda message: message["role"] in self._as_user):
-            if is_user:
-                adapted.append({"role": "user", "content": "\n\n".join(message["content"] for message in run)})
+        for message in messages:
+            role = "user" if message["role"] in self._as_user else message["role"]
+            joins = role == "user" or (role == "tool" and not self.template_has_tools)
+            if joins and adapted and adapted[-1]["role"] == role:
+                adapted[-1]["content"] += "\n" + message["content"]
             else:
-                adapted += run
+                adapted.append(message | {"role": role})
         return adapted
 
     def _encode(self, text: str) -> list[int]:
@@ -173,9 +175,9 @@ def describe_tools(tools: Sequence[Schema]) -> str:
     lines = ["Tools:"]
     for tool in tools:
         function = tool.get("function", tool)
-        properties = function.get("parameters", {}).get("properties", {})
+        properties = (function.get("parameters") or {}).get("properties") or {}
         parameters = ", ".join(_describe_parameter(name, schema) for name, schema in properties.items())
-        summary = function.get("description", "").partition("\n\n")[0].replace("\n", " ")
+        summary = (function.get("description") or "").partition("\n\n")[0].replace("\n", " ")
         lines.append(f"{function['name']}({parameters}): {summary}")
     return "\n".join(lines)
 

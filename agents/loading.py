@@ -42,7 +42,7 @@ def load_chat(name: str, call_format: str | None = None) -> Chat:
 def load_policy(name: str, device: str = "cpu", precision: str = "fp32", *, forest: bool = True) -> Policy:
     with _loading(name):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return Policy(model.to(device), DTYPES[precision], forest=forest)  # type: ignore[arg-type]
+    return Policy(model.to(device), DTYPES[precision], forest=forest)
 
 
 def make_sampler(policy: Policy) -> Sampler:

@@ -45,8 +45,8 @@ class Policy:
         """The traces' indices in micro-batches of at most `budget` computed tokens."""
         return (pack_rows if self.rows_reason else pack_forests)([trace.context for trace in traces], budget)
 
-    def logprobs(self, traces: Sequence[Trace], temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The log-probability of each of the model's own tokens, trace after trace, and the entropy there."""
+    def logprobs(self, traces: Sequence[Trace], temperature: float = 1.0) -> Tensor:
+        """The log-probability of each of the model's own tokens, trace after trace."""
         read = self._read_rows if self.rows_reason else self._read_forest
         with self._autocast():
             hidden, paths = read([trace.context for trace in traces])
@@ -67,8 +67,7 @@ class Policy:
             results.append(
                 checkpoint(self._pick, *arguments, use_reentrant=False) if recompute else self._pick(*arguments)
             )
-        logprobs, entropy = (torch.cat(parts)[self._tensor(np.argsort(order))] for parts in zip(*results, strict=True))
-        return logprobs, entropy
+        return torch.cat(results)[self._tensor(np.argsort(order))]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.model.get_output_embeddings()(hidden).float()
@@ -86,12 +85,10 @@ class Policy:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def _pick(self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def _pick(self, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
         with self._autocast():
             logits = self.logits(states)
-        logprobs = torch.log_softmax(logits / temperature, dim=-1)
-        detached = logprobs.detach()
-        return logprobs[rows, targets], -(detached.exp() * detached).sum(-1)[rows]
+        return torch.log_softmax(logits / temperature, dim=-1)[rows, targets]
 
     def _read_forest(self, sequences: Sequence[list[int]]) -> tuple[Tensor, list[Slots]]:
         forest = Forest(sequences)

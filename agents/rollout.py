@@ -15,6 +15,8 @@ from .trace import Rollout
 
 # Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
 _GRACE = 0.05
+# So many characters after a call show that they are not the start of another.
+_LOOKAHEAD = 48
 
 # An episode yields what it waits for, a reply or a call into its environment, and is sent the answer.
 Player = Generator[Request | Callable[[], Any], Any, None]
@@ -73,7 +75,7 @@ class Agent:
 
     def _play(self, env: ToolEnv, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
         chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
-        episode.messages, info = yield partial(env.reset, options={"task_id": job.task_id})
+        episode.messages, info = yield from _act(env, partial(env.reset, options={"task_id": job.task_id}))
         episode.tools = info["tools"]
         unread = chat.prompt(episode.messages, episode.tools)
         if len(unread) >= limits.max_episode_tokens:
@@ -90,8 +92,9 @@ class Agent:
                 reply = yield Request(index, trace.ids, budget, temperature, seed, chat.stop_ids, self._ran_on)
                 reply = self._cut(reply)
             trace.add_reply(reply.ids, reply.logprobs)
-            text = chat.reply_text(reply.ids)
-            messages, _, _, _, info = yield env.truncate if reply.finish == "length" else partial(env.step, text)
+            text = chat.reply_text(reply.ids)[: self._overrun(reply.ids)]
+            step = env.truncate if reply.finish == "length" else partial(env.step, text)
+            messages, _, _, _, info = yield from _act(env, step)
             messages = chat.shorten_results(messages, limits.max_result_tokens)
             episode.messages += [{"role": "assistant", "content": text}, *messages]
             episode.steps.append(info)
@@ -103,7 +106,10 @@ class Agent:
 
     def _ran_on(self, ids: list[int]) -> bool:
         # A longer reply is looked at less often, so that looking costs no more than sampling.
-        return len(ids) % (1 << max(0, len(ids).bit_length() - 5)) == 0 and self._overrun(ids) is not None
+        if len(ids) % (1 << max(0, len(ids).bit_length() - 5)):
+            return False
+        end = self._overrun(ids)
+        return end is not None and len(self.chat.reply_text(ids)) - end >= _LOOKAHEAD
 
     def _cut(self, reply: Completion) -> Completion:
         """Drop the tokens after the calls, such as a result that the model made up."""
@@ -115,6 +121,10 @@ class Agent:
             range(len(reply.ids)), False, key=lambda count: self.chat.reply_text(reply.ids[:count]).startswith(wanted)
         )
         return Completion(reply.episode, reply.ids[:kept], reply.logprobs[:kept], "stop")
+
+
+def _act(env: ToolEnv, call: Callable[[], Any]) -> Generator[Callable[[], Any], Any, Any]:
+    return call() if env.instant else (yield call)
 
 
 def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> None:

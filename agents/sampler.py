@@ -111,11 +111,12 @@ def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tu
     """A token for each row, from that row's own random number, so that no row depends on the rest of the batch."""
     scale = logits.new_tensor(temperatures)[:, None]
     logprobs = torch.log_softmax(logits / scale.where(scale > 0, 1.0), dim=-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    cumulative = logprobs.exp().cumsum(-1)
     total = cumulative[:, -1:]
     if not total.isfinite().all():
         raise FloatingPointError("The model's logits are not finite.")
-    tokens = torch.searchsorted(cumulative, total * total.new_tensor(uniforms)[:, None], right=True)
+    # A threshold above 0 and at most the total never picks a token of probability 0.
+    tokens = torch.searchsorted(cumulative, total * total.new_tensor([1 - uniform for uniform in uniforms])[:, None])
     if 0 in temperatures:
         tokens = tokens.where(scale > 0, logits.argmax(-1, keepdim=True))
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

@@ -26,6 +26,12 @@ def make_env(config: EnvConfig, **changes: Any) -> ToolEnv:
     return env.unwrapped
 
 
+def load_tasks(config: EnvConfig, **changes: Any) -> TaskSet:
+    env = make_env(config, **changes)
+    env.close()
+    return env.tasks
+
+
 @dataclass(frozen=True)
 class Suite:
     """Some tasks, and a maker of environments that share them."""

@@ -27,6 +27,7 @@ class EnvConfig(Options):
 
 @dataclass
 class RewardConfig(Options):
+    name: str = "custom"
     weights: dict[str, float] = field(default_factory=dict)
     terms: dict[str, str] = field(default_factory=dict)  # Import paths of the user's own terms.
     forgive_detours: bool = True
@@ -69,7 +70,8 @@ def _register() -> None:
     # Every term is listed, so that any weight can be set without Hydra's "+".
     unweighted = dict.fromkeys((term for preset in PRESETS.values() for term in preset.weights), 0.0)
     for name, preset in PRESETS.items():
-        node = RewardConfig(unweighted | dict(preset.weights), {}, preset.forgive_detours, preset.any_working_order)
+        weights = unweighted | dict(preset.weights)
+        node = RewardConfig(name, weights, {}, preset.forgive_detours, preset.any_working_order)
         store.store(name, node, group="reward")
 
 

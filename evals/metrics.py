@@ -17,6 +17,10 @@ class RunError(RuntimeError):
     """A run stopped because going on would give wrong results."""
 
 
+class Outage(RunError):
+    """Too many episodes failed through no fault of the model."""
+
+
 def check_failures(episodes: Sequence[Episode], max_rate: float) -> None:
     failed = [episode for episode in episodes if episode.failure]
     if failed:
@@ -25,7 +29,7 @@ def check_failures(episodes: Sequence[Episode], max_rate: float) -> None:
             f"The first, on task {failed[0].task_id}: {failed[0].failure}"
         )
         if len(failed) > max_rate * len(episodes):
-            raise RunError(message)
+            raise Outage(message)
         logger.warning(message)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from toolgym.agents.trace import Rollout
 from toolgym.envs import play_reference
 from toolgym.envs.tasks import fingerprint
-from toolgym.evals.build import Suite, make_env, make_reward
+from toolgym.evals.build import Suite, load_tasks, make_reward
 from toolgym.evals.config import EvalConfig
 from toolgym.evals.display import conversation
 from toolgym.evals.launch import launch
@@ -21,8 +21,7 @@ def evaluate(config: EvalConfig) -> None:
     refuse_if_used(config.out)
     if config.env.tasks is None:
         config.env.split = config.env.split or "test"
-    with make_env(config.env) as env:
-        suite = Suite(config.env, env.tasks)
+    suite = Suite(config.env, load_tasks(config.env))
     reward = make_reward(config.reward, suite)
     task_ids = suite.tasks.ids[: config.limit]
 
@@ -56,7 +55,8 @@ def evaluate(config: EvalConfig) -> None:
 
 def _play_references(suite: Suite, task_ids: list[str]) -> list[Rollout]:
     with suite.make_env() as env:
-        return [Rollout(play_reference(env, task_id)) for task_id in task_ids]
+        episodes = [play_reference(env, task_id) for task_id in task_ids]
+    return [Rollout(episode) for episode in episodes]
 
 
 def main() -> None:

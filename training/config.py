@@ -13,13 +13,15 @@ from ..evals.config import Options, RunConfig
 class AlgoConfig(Options):
     name: Annotated[str, Field(pattern="^grpo$")] = "grpo"
     tasks_per_step: PositiveInt | None = None
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2)] | None = None
     temperature: PositiveFloat = 1.0
     lr: NonNegativeFloat | None = None
+    decay_steps: PositiveInt | None = None
     clip: PositiveFloat = 0.2
     kl: NonNegativeFloat = 0.001
     epochs: PositiveInt = 1
-    minibatches: PositiveInt = 1
+    groups_per_update: PositiveInt | None = None
+    skip_flat_groups: bool = True
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
 
@@ -54,8 +56,8 @@ class TrainConfig(RunConfig):
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)
     eval: HeldOutConfig = field(default_factory=HeldOutConfig)
-    steps: NonNegativeInt = 30
-    save_every: PositiveInt = 10
+    steps: NonNegativeInt | None = None
+    save_every: PositiveInt = 6
     resume: str | None = None
     dry_run: bool = False
 

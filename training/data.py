@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..envs import InputError, TaskSet
 from ..envs.tasks import TaskList, fingerprint
-from ..evals.build import Suite, make_env
+from ..evals.build import Suite, load_tasks
 from .config import TrainConfig
 from .transcripts import Transcript, read_transcripts
 
@@ -23,18 +23,23 @@ class Data:
 
     def hashes(self, config: TrainConfig) -> dict[str, str]:
         tested = (self.test.tasks[task_id] for task_id in self.test.tasks.ids[: config.eval.limit])
-        return {"tasks_hash": fingerprint(tested), "train_tasks_hash": self.train.tasks.fingerprint()}
+        return {
+            "tasks_hash": fingerprint(tested),
+            "train_tasks_hash": self.train.tasks.fingerprint(),
+            "transcripts_hash": fingerprint(transcript.row.value for transcript in self.transcripts),
+        }
 
 
 def load_data(config: TrainConfig) -> Data:
     def load(tasks: str | None, split: str | None) -> TaskSet:
-        with make_env(config.env, tasks=tasks, split=split) as env:
-            return env.tasks
+        return load_tasks(config.env, tasks=tasks, split=split)
 
     own, held_out = config.env, config.eval
     train_split, test_split = own.split or "train", held_out.split or "test"
     if not held_out.tasks and train_split == test_split:
         raise InputError(f"Training and testing would both use the split {train_split!r}.")
+    if train_split != "train":
+        logger.warning("Training on the split %r, so the held-out tasks may not be unseen.", train_split)
     if own.tasks is None:
         train, validation = load(None, train_split), load(None, "validation")
         test = load(held_out.tasks, held_out.split) if held_out.tasks else load(None, test_split)

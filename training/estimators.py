@@ -21,5 +21,5 @@ def centre(values: Sequence[float | None], *, standardise: bool = True) -> list[
 
 def grpo(group: Sequence[Score | None], *, standardise: bool = True) -> list[list[float]]:
     """Every step of an episode gets the standing of the episode's total in its group."""
-    standings = centre([score and score.total for score in group], standardise=standardise)
+    standings = centre([score.total if score else None for score in group], standardise=standardise)
     return [[value] * len(score.steps) if score else [] for score, value in zip(group, standings, strict=True)]

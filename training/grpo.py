@@ -21,8 +21,7 @@ from .losses import clipped_surrogate, kl_estimate
 class Example:
     trace: Trace
     advantages: list[float]  # One for each step.
-    old: Tensor | None = None  # Log-probabilities before the update. None if the weights have not moved yet.
-    reference: Tensor | None = None
+    reference: Tensor | None = None  # The reference model's log-probabilities.
 
     @property
     def token_advantages(self) -> list[float]:
@@ -30,29 +29,42 @@ class Example:
         return [advantage for (start, end), advantage in spans for _ in range(start, end)]
 
 
-def update(learner: Learner, reference: Policy | None, examples: list[Example], config: AlgoConfig) -> dict[str, float]:
-    traces = [example.trace for example in examples]
-    if reference is not None:
-        for example, scores in zip(examples, _score(reference, traces, learner.budget, config), strict=True):
-            example.reference = scores
-    if config.epochs * config.minibatches > 1:
-        for example, scores in zip(examples, _score(learner.policy, traces, learner.budget, config), strict=True):
-            example.old = scores
+Group = list[Example]
 
-    # Neighbours stay together, since a group's episodes share most of their tokens.
-    count = min(config.minibatches, len(examples))
-    parts = [examples[len(examples) * part // count : len(examples) * (part + 1) // count] for part in range(count)]
-    has_signal = any(any(example.advantages) for example in examples)
+
+def learning_rate(config: AlgoConfig, step: int) -> float:
+    """Half in step 0, while Adam knows no scales. Then it falls in a line, to a tenth at the least."""
+    assert config.lr is not None and config.decay_steps
+    return config.lr * (0.5 if step == 0 else max(0.1, 1 - step / config.decay_steps))
+
+
+def has_signal(group: Group) -> bool:
+    return any(any(example.advantages) for example in group)
+
+
+def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], config: AlgoConfig) -> dict[str, float]:
+    learns = any(map(has_signal, groups))
+    if learns and config.skip_flat_groups:
+        groups = list(filter(has_signal, groups))
+    if reference is not None:
+        _score_reference(reference, [example for group in groups for example in group], learner.budget, config)
+
+    count = math.ceil(len(groups) / (config.groups_per_update or len(groups)))
+    minibatches = [[example for group in groups[part::count] for example in group] for part in range(count)]
     logs: dict[str, list[float]] = defaultdict(list)
-    for part in parts * config.epochs:
-        metrics = backward(learner, part, config)
-        if metrics["sampler_gap"] > config.max_gap:
-            raise RunError(
-                f"The sampler's log-probabilities are {metrics['sampler_gap']:.3f} from the learner's on average, "
-                f"above algo.max_gap={config.max_gap}. The two do not hold the same model."
-            )
+    for index, minibatch in enumerate(minibatches * config.epochs if learns else minibatches[:1]):
+        metrics = backward(learner, minibatch, config)
+        drift = metrics.pop("drift")
+        if index == 0:
+            # The weights have not moved yet, so any difference is the sampler's.
+            metrics["sampler_gap"] = drift
+            if drift > config.max_gap:
+                raise RunError(
+                    f"The sampler's log-probabilities are {drift:.3f} from the learner's on average, "
+                    f"above algo.max_gap={config.max_gap}. The two do not hold the same model."
+                )
         # Adam would blow up the rounding noise of an otherwise empty gradient.
-        metrics |= learner.step() if has_signal else {"grad_norm": 0.0}
+        metrics |= learner.step() if learns else {"grad_norm": 0.0}
         for name, value in metrics.items():
             if math.isfinite(value):
                 logs[name].append(value)
@@ -63,20 +75,17 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
     """Set the gradients for one optimiser step. Episodes share hidden states, but each is clipped on its own."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
-    def token_loss(indices: list[int], logprobs: Tensor, entropy: Tensor) -> Tensor:
+    def token_loss(indices: list[int], logprobs: Tensor) -> Tensor:
         batch = [examples[index] for index in indices]
-        olds = [example.old for example in batch if example.old is not None]
-        old = torch.cat(olds) if olds else logprobs.detach()
+        sampled = logprobs.new_tensor([value for example in batch for value in example.trace.logprobs])
         advantages = logprobs.new_tensor([value for example in batch for value in example.token_advantages])
-        loss, clipped = clipped_surrogate(logprobs, old, advantages, config.clip)
+        loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
         if references := [example.reference for example in batch if example.reference is not None]:
             divergence = kl_estimate(logprobs, torch.cat(references))
             loss = loss + config.kl * divergence
             seen["kl"].append(divergence.detach())
-        sampled = logprobs.new_tensor([value for example in batch for value in example.trace.logprobs])
-        seen["sampler_gap"].append((sampled - old).abs())
+        seen["drift"].append((logprobs.detach() - sampled).abs())
         seen["clipped"].append(clipped.float())
-        seen["entropy"].append(entropy.detach())
         return loss
 
     loss = learner.backward([example.trace for example in examples], token_loss, config.temperature)
@@ -84,9 +93,9 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
 
 
 @torch.no_grad()
-def _score(policy: Policy, traces: Sequence[Trace], budget: int, config: AlgoConfig) -> list[Tensor]:
-    scores: dict[int, Tensor] = {}
-    for batch in policy.pack(traces, budget):
-        logprobs, _ = policy.logprobs([traces[index] for index in batch], config.temperature)
-        scores.update(zip(batch, logprobs.split([len(traces[index].trained) for index in batch]), strict=True))
-    return [scores[index] for index in range(len(traces))]
+def _score_reference(reference: Policy, examples: Sequence[Example], budget: int, config: AlgoConfig) -> None:
+    for batch in reference.pack([example.trace for example in examples], budget):
+        traces = [examples[index].trace for index in batch]
+        scores = reference.logprobs(traces, config.temperature).split([len(trace.trained) for trace in traces])
+        for index, own in zip(batch, scores, strict=True):
+            examples[index].reference = own

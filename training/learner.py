@@ -16,12 +16,12 @@ from .config import LearnerConfig
 MAX_SKIPPED_IN_A_ROW = 3
 logger = logging.getLogger(__name__)
 
-# Takes a micro-batch's indices, and its tokens' log-probabilities and entropies. Returns a loss for each token.
-TokenLoss = Callable[[list[int], Tensor, Tensor], Tensor]
+# Takes a micro-batch's indices, and its tokens' log-probabilities. Returns a loss for each token.
+TokenLoss = Callable[[list[int], Tensor], Tensor]
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: LearnerConfig, lr: float) -> None:
+    def __init__(self, policy: Policy, config: LearnerConfig, lr: float = 0.0) -> None:
         assert config.micro_batch_tokens
         self.policy = policy
         self.budget = config.micro_batch_tokens
@@ -41,8 +41,8 @@ class Learner:
         token_count = sum(len(trace.trained) for trace in traces)
         total = 0.0
         for batch in self.policy.pack(traces, self.budget):
-            logprobs, entropy = self.policy.logprobs([traces[index] for index in batch], temperature)
-            loss = token_loss(batch, logprobs, entropy).sum() / token_count
+            logprobs = self.policy.logprobs([traces[index] for index in batch], temperature)
+            loss = token_loss(batch, logprobs).sum() / token_count
             loss.backward()
             total += loss.item()
         return total

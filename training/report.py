@@ -20,6 +20,8 @@ def print_results(folder: RunFolder, results: Mapping[str, Any]) -> None:
         rows = {"base model": "success_base", "after the warm-up": "success_before_rl", "after RL": "success"}
         for label, key in rows.items():
             console.print(f"  {label:<18} {results[key]:6.1%}")
+        if failures := {key: count for key, count in results.items() if key.startswith("failures_") and count}:
+            console.print(f"  Episodes that the infrastructure failed are left out of these: {failures}")
     console.print(f"The model is in {folder.path / 'model'}")
 
 

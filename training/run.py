@@ -20,6 +20,7 @@ FREE_ON_RESUME = (
     "device",
     "precision",
     "sampling.concurrency",
+    "sampling.max_episode_tokens",
     "learner.micro_batch_tokens",
     "algo.max_gap",
     "max_failure_rate",
@@ -62,7 +63,7 @@ def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
         value, old = OmegaConf.select(asked, name), OmegaConf.select(options, name)
         if name in FREE_ON_RESUME:
             OmegaConf.update(options, name, value)
-        elif name != "out" and value != old and not (name in ("env", "algo") and _same_choice(value, old)):
+        elif name != "out" and value != old and not (name in ("env", "reward", "algo") and _same_choice(value, old)):
             raise InputError(
                 f"{name} differs from that of the run in {folder}. "
                 f"On resuming you can change: {', '.join(FREE_ON_RESUME[1:-1])}."
@@ -71,7 +72,7 @@ def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
 
 
 def _same_choice(asked: object, stored: object) -> bool:
-    """Whether two sections name the same environment or algorithm, whatever was set within them."""
+    """Whether two sections name the same environment, reward or algorithm, whatever was set within them."""
     return all(getattr(asked, key, None) == getattr(stored, key, None) for key in ("id", "name"))
 
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def start(config: TrainConfig, data: Data, reward: Reward) -> None:
     hardware, chat = choose_defaults(config)
     _choose_training_defaults(config, hardware)
-    assert config.model
+    assert config.model and config.steps is not None
     if config.dry_run:
         print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).example(0))
         return
@@ -48,7 +48,9 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
             return
         state = stored[-1]
         if not data.hashes(config).items() <= state.provenance.items():
-            raise InputError(f"The tasks have changed since {folder.path} began, so it cannot be continued.")
+            raise InputError(
+                f"The tasks or transcripts have changed since {folder.path} began, so it cannot be continued."
+            )
         if config.steps < state.step:
             raise InputError(f"{folder.path} is already at step {state.step}, past steps={config.steps}.")
         logger.info("Resuming from %s", state.name)
@@ -65,7 +67,6 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
     trainer.config.resume = None
     folder.write_config(trainer.config)
     folder.rewind_log(trainer.state.log_size)
-    (folder.path / "summary.json").unlink(missing_ok=True)
     for file in folder.path.glob("episodes/*-[0-9][0-9][0-9][0-9][0-9][0-9].jsonl"):
         if int(file.stem.rpartition("-")[2]) > trainer.state.step:
             file.unlink()
@@ -80,11 +81,17 @@ def _load(config: TrainConfig, model: str | Path) -> Policy:
 def _choose_training_defaults(config: TrainConfig, hardware: Hardware) -> None:
     algo, on_cpu = config.algo, hardware.device == "cpu"
     config.learner.micro_batch_tokens = config.learner.micro_batch_tokens or hardware.micro_batch_tokens
-    algo.tasks_per_step = algo.tasks_per_step or (6 if on_cpu else 32)
+    algo.tasks_per_step = algo.tasks_per_step or (12 if on_cpu else 32)
+    algo.group_size = algo.group_size or (4 if on_cpu else 8)
+    algo.groups_per_update = algo.groups_per_update or (3 if on_cpu else 16)
+    default_steps = 12 if on_cpu else 100
+    config.steps = default_steps if config.steps is None else config.steps
+    # A short run is the start of a default one, so that extending it gives the same result.
+    algo.decay_steps = algo.decay_steps or max(config.steps, default_steps)
     if algo.lr is None:
-        algo.lr = 2e-5 if on_cpu else 2e-6
+        algo.lr = 3e-5 if on_cpu else 2e-6
     if config.warmup.lr is None:
-        config.warmup.lr = 2e-4 if on_cpu else 2e-5
+        config.warmup.lr = 4e-4 if on_cpu else 2e-5
     logger.info(
         "GRPO: %d steps of %d tasks x %d episodes, at a rate of %g",
         *(config.steps, algo.tasks_per_step, algo.group_size, algo.lr),

@@ -2,16 +2,18 @@
 
 import logging
 import time
+from statistics import fmean
 from typing import Any
 
 from ..agents.chat import Chat
 from ..agents.policy import Policy
 from ..agents.rollout import Job
 from ..agents.trace import Rollout
+from ..envs import InputError
 from ..evals.actor import Actor
 from ..evals.build import Suite
 from ..evals.display import conversation, progress
-from ..evals.metrics import measure, score_all
+from ..evals.metrics import Outage, measure, score_all
 from ..evals.run_folder import RunFolder
 from ..rewards import Reward
 from . import estimators, grpo
@@ -38,7 +40,7 @@ class Trainer:
         self.state = state
         self.actor = Actor(config, chat, policy)
         self.warmup = Warmup(config, data, chat, self.actor.agent.limits.max_episode_tokens)
-        self.learner = self._new_learner()
+        self.learner = Learner(self.policy, self.config.learner)
         self.reference: Policy | None = None
 
     def run(self, folder: RunFolder) -> None:
@@ -50,15 +52,11 @@ class Trainer:
                 self._enter_rl()
                 self._reinforce()
                 self._finish()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Outage, InputError):
+            # None of these leaves an update half done.
             logger.info("Saving. Continue with resume=%s", folder.path)
             self._save()
             raise
-
-    def _new_learner(self) -> Learner:
-        lr = self.config.algo.lr if self.state.in_rl else self.config.warmup.lr
-        assert lr is not None
-        return Learner(self.policy, self.config.learner, lr)
 
     def _evaluate_base(self) -> None:
         if self.state.warmup_episodes is not None:
@@ -110,11 +108,12 @@ class Trainer:
                 save_model(partial, self.policy, self.chat.tokenizer)
             self.reference = self.policy.frozen_copy() if self.config.algo.kl else None
             self.state.in_rl = True
-            self.learner = self._new_learner()
+            self.learner = Learner(self.policy, self.config.learner)
             self._save()
 
     def _reinforce(self) -> None:
         state, config = self.state, self.config
+        assert config.steps is not None
         with progress("GRPO", config.steps, state.step) as advance:
             while True:
                 due = state.step % config.save_every == 0 or state.step == config.steps
@@ -126,7 +125,7 @@ class Trainer:
                 logger.info(
                     "Step %d/%d  success %3.0f%%  reward %.2f  calls %.1f  entropy %.3f  %.0f s  %s",
                     *(state.step, config.steps, 100 * metrics["success"], metrics["reward"], metrics["calls"]),
-                    *(metrics.get("entropy", 0), metrics["time/step"], advance()),
+                    *(metrics["entropy"], metrics["time/step"], advance()),
                 )
                 if not metrics["calls"]:
                     logger.warning("The model made no call. Look at dry_run=true, or raise warmup.episodes.")
@@ -136,7 +135,7 @@ class Trainer:
     def _step(self) -> dict[str, float]:
         """tasks -> episodes -> rewards -> advantages -> weights -> sampler"""
         algo, step, size = self.config.algo, self.state.step, self.config.algo.group_size
-        assert algo.tasks_per_step
+        assert algo.tasks_per_step and size
         started = time.perf_counter()
         task_ids = self.data.train.tasks.ids
         drawn = draws(len(task_ids), f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
@@ -150,27 +149,31 @@ class Trainer:
 
         episodes = [rollout.episode for rollout in rollouts]
         scores = score_all(self.reward, episodes)
+        advantages: list[list[float]] = []
+        groups: list[grpo.Group] = []
         # A group is one draw: a task that is drawn twice makes two.
-        groups = [
-            estimators.grpo(scores[start : start + size], standardise=algo.standardise)
-            for start in range(0, len(jobs), size)
-        ]
-        advantages = [steps for group in groups for steps in group]
-        examples = [grpo.Example(r.trace, steps) for r, steps in zip(rollouts, advantages, strict=True) if steps]
+        for group in (slice(start, start + size) for start in range(0, len(jobs), size)):
+            advantages += estimators.grpo(scores[group], standardise=algo.standardise)
+            members = zip(rollouts[group], advantages[group], strict=True)
+            groups.append([grpo.Example(rollout.trace, steps) for rollout, steps in members if steps])
+        groups = list(filter(None, groups))
+        logprobs = [value for rollout in rollouts for value in rollout.trace.logprobs]
 
         with uninterrupted():
-            metrics = measure(episodes, scores) | grpo.update(self.learner, self.reference, examples, algo)
+            self.learner.set_lr(grpo.learning_rate(algo, step))
+            metrics = measure(episodes, scores) | grpo.update(self.learner, self.reference, groups, algo)
             self.actor.agent.sampler.sync(self.policy)
             self.state.step += 1
             seconds = time.perf_counter() - started
-            tokens = sum(len(example.trace.trained) for example in examples)
             metrics |= {
-                "groups_with_signal": sum(any(map(any, group)) for group in groups) / len(groups),
-                "sampled_tokens": tokens / len(examples),
+                "groups_with_signal": fmean(map(grpo.has_signal, groups)),
+                # The mean surprise of the sampled tokens estimates the entropy, in flat groups too.
+                "entropy": -fmean(logprobs),
+                "sampled_tokens": len(logprobs) / len(jobs),
                 "time/sampling": sampled - started,
                 "time/step": seconds,
                 "time/episodes_per_second": len(jobs) / seconds,
-                "time/sampled_tokens_per_second": tokens / seconds,
+                "time/sampled_tokens_per_second": len(logprobs) / seconds,
             }
             extras = [{"group": index // size, "advantages": steps} for index, steps in enumerate(advantages)]
             self.folder.write_episodes(f"train-{self.state.step:06d}", rollouts, scores, extras)
@@ -218,6 +221,8 @@ class Trainer:
         metrics = measure(episodes, scores)
         self.folder.write_episodes(phase + suffix, rollouts, scores)
         self.folder.log(phase, self.state.step, metrics, conversation(episodes[0].messages))
+        if phase != "validation":
+            self.state.results[f"failures_{phase}"] = metrics["failures"]
         logger.info("Held-out success, %s: %.0f%% of %d tasks", phase, 100 * metrics["success"], metrics["episodes"])
         return metrics["success"]
 

@@ -6,6 +6,7 @@ from typing import Any
 from ..envs import Call, CallFormat, InputError, Message, Schema
 from ..envs.actions import content_text
 from ..envs.errors import unknown
+from ..envs.formats import FORMATS
 from ..envs.literals import json_call
 from ..envs.rows import Row, fields_of, read_rows
 
@@ -20,10 +21,19 @@ class Transcript:
 
     def messages(self, call_format: CallFormat) -> list[Message]:
         """The messages with their calls written out as the model is to write them."""
-        return [
-            message | {"content": f"{message['content']}\n{call_format.render(calls)}".strip()} if calls else message
-            for message, calls in self.turns
-        ]
+        return [_written(message, calls, call_format) for message, calls in self.turns]
+
+
+def _written(message: Message, calls: list[Call], call_format: CallFormat) -> Message:
+    text = message["content"]
+    if message["role"] == "assistant" and not calls:
+        readings = (form.parse(text) for form in (call_format, *FORMATS.values()))
+        found = next(((rank, reply) for rank, reply in enumerate(readings) if reply.calls and reply.well_formed), None)
+        if found and found[0] > 0:
+            text, calls = found[1].text, found[1].calls
+            if any(call.positional for call in calls):
+                raise InputError(f"calls need keyword arguments to be rewritten in the {call_format.name} format")
+    return message | {"content": f"{text}\n{call_format.render(calls)}".strip()} if calls else message
 
 
 def read_transcripts(file: str) -> list[Transcript]:
@@ -59,7 +69,7 @@ def _read_message(value: Any, number: int) -> tuple[Message, list[Call]]:
             raise InputError('the assistant has neither "content" nor "tool_calls"')
     except ValueError as error:
         raise InputError(f"message {number}: {error}") from None
-    labels = {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
+    labels: Message = {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
     return {"role": _ROLES[role], "content": text, **labels}, calls
 
 

@@ -9,7 +9,7 @@ from .config import TrainConfig
 from .data import Data, draws
 from .learner import Learner
 
-DEFAULT_EPISODES = 64
+DEFAULT_EPISODES = 224
 
 
 class Warmup:
@@ -51,5 +51,5 @@ class Warmup:
         count = min(options.batch_size, episodes - start)
         traces = [self.example(i) for i in draws(max(1, self.size), f"{self._config.seed}/warmup", start, count)]
         learner.set_lr(options.lr * (1 - step / self.step_count(episodes)))
-        loss = learner.backward(traces, lambda _batch, logprobs, _entropy: -logprobs)
+        loss = learner.backward(traces, lambda _batch, logprobs: -logprobs)
         return ({"loss": loss} if math.isfinite(loss) else {}) | learner.step()
