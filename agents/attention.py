@@ -4,7 +4,7 @@ The model reads one flat row. Queries are taken in blocks, and a block gathers o
 cost grows with the tokens times the depth, and not with the square of the row. Sampling and training both use it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,14 +61,21 @@ class TreePlan:
             )[0]
             for q, k, v, bias in zip(
                 queries.split([count * group for count in query_counts], dim=1),
-                key.index_select(0, self._keys).split(key_counts),
-                value.index_select(0, self._keys).split(key_counts),
+                self._gather(key, key_counts),
+                self._gather(value, key_counts),
                 self._bias(group, query.dtype),
                 strict=True,
             )
         ]
         output: Tensor = torch.cat(outputs, dim=1).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         return output
+
+    def _gather(self, table: Tensor, counts: Sequence[int]) -> Iterable[Tensor]:
+        # One gather keeps the backward pass linear. Without that pass, a block at a time stays in the CPU's cache.
+        if table.requires_grad or not table.is_cpu:
+            blocks: Iterable[Tensor] = table.index_select(0, self._keys).split(list(counts))
+            return blocks
+        return (table.index_select(0, keys) for keys in self._keys.split(list(counts)))
 
     def _bias(self, group: int, dtype: torch.dtype) -> list[Tensor]:
         if (group, dtype) not in self._biases:

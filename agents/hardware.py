@@ -31,8 +31,8 @@ def detect(device: str | None = None) -> Hardware:
             description=f"the CPU, {torch.get_num_threads()} threads",
             precision="bf16" if fast_bf16 else "fp32",
             model="HuggingFaceTB/SmolLM2-135M-Instruct",
-            max_new_tokens=96,
-            concurrency=128,
+            max_new_tokens=256,
+            concurrency=64,
             micro_batch_tokens=1536,
         )
     if chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count():

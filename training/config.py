@@ -57,7 +57,7 @@ class TrainConfig(RunConfig):
     learner: LearnerConfig = field(default_factory=LearnerConfig)
     eval: HeldOutConfig = field(default_factory=HeldOutConfig)
     steps: NonNegativeInt | None = None
-    save_every: PositiveInt = 6
+    save_every: PositiveInt = 10
     resume: str | None = None
     dry_run: bool = False
 

@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def start(config: TrainConfig, data: Data, reward: Reward) -> None:
+    reply_tokens = config.sampling.max_new_tokens
     hardware, chat = choose_defaults(config)
+    if reply_tokens is None and hardware.device == "cpu" and config.env.tasks is None and not chat.template_has_tools:
+        # Room for any call of a generated task. More would only let an untrained model ramble for minutes.
+        config.sampling.max_new_tokens = 64
     _choose_training_defaults(config, hardware)
     assert config.model and config.steps is not None
     if config.dry_run:
@@ -84,7 +88,7 @@ def _choose_training_defaults(config: TrainConfig, hardware: Hardware) -> None:
     algo.tasks_per_step = algo.tasks_per_step or (12 if on_cpu else 32)
     algo.group_size = algo.group_size or (4 if on_cpu else 8)
     algo.groups_per_update = algo.groups_per_update or (3 if on_cpu else 16)
-    default_steps = 12 if on_cpu else 100
+    default_steps = 7 if on_cpu else 100
     config.steps = default_steps if config.steps is None else config.steps
     # A short run is the start of a default one, so that extending it gives the same result.
     algo.decay_steps = algo.decay_steps or max(config.steps, default_steps)

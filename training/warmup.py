@@ -9,7 +9,7 @@ from .config import TrainConfig
 from .data import Data, draws
 from .learner import Learner
 
-DEFAULT_EPISODES = 224
+DEFAULT_EPISODES = 288
 
 
 class Warmup:
