@@ -1,0 +1,115 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_samplers import DEVICES
+from tiny import WIDTH, branching_traces, stock_logprobs, tiny_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from toolgym.agents import policy as policy_module
+from toolgym.agents.attention import TreePlan
+from toolgym.agents.forest import Forest, pack_forests
+from toolgym.agents.policy import Policy
+from toolgym.envs import InputError
+from toolgym.training import grpo
+from toolgym.training.config import AlgoConfig, LearnerConfig
+from toolgym.training.learner import Learner
+
+ON_FOREST = {"llama": {}, "qwen2": {}, "qwen3": {}, "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.5}}
+ON_ROWS = {
+    "mistral": {"sliding_window": 16},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+    "gemma2": {"sliding_window": 16, "final_logit_softcapping": 2.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {},
+    "bloom": {},
+}
+CASES = [(*case, True) for case in ON_FOREST.items()] + [(*case, False) for case in ON_ROWS.items()]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=12), st.integers(6, 20))
+def test_a_forest_holds_each_prefix_once_and_packs_within_its_budget(sequences, budget):
+    forest = Forest(sequences)
+    assert len(forest.tokens) == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
+    for sequence, path in zip(sequences, forest.paths, strict=True):
+        assert [(forest.positions[slot], forest.tokens[slot]) for slot in path] == list(enumerate(sequence))
+    batches = pack_forests(sequences, budget)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
+    assert all(len(Forest([sequences[index] for index in batch]).tokens) <= budget for batch in batches)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("budget", [1, 250, 10_000])
+@pytest.mark.parametrize(("kind", "options", "on_forest"), CASES)
+def test_loss_and_gradients_equal_plain_rows_with_clipping_active(
+    kind, options, on_forest, budget, device, monkeypatch
+):
+    monkeypatch.setattr(policy_module, "LOGITS_PER_CHUNK", 16 * WIDTH)
+    config = AlgoConfig(kl=0.1, temperature=0.7)
+    stock = tiny_model(kind, **options).eval().to(device)
+    traces = branching_traces(random.Random(0), prompt=140 if on_forest else 20)
+    examples, losses = [], []
+    for index, trace in enumerate(traces):
+        logprobs = stock_logprobs(stock, trace, 0.7)
+        # Episodes that share tokens get opposite advantages, and ratios on both sides of the clip range.
+        old, reference = (logprobs.detach() + 0.5 * torch.randn_like(logprobs) for _ in range(2))
+        advantage = (-1.0) ** index
+        trace.logprobs = old.tolist()
+        examples.append(grpo.Example(trace, [advantage] * len(trace.spans), reference))
+        ratio, gap = (logprobs - old).exp(), reference - logprobs
+        losses.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + 0.1 * (gap.exp() - gap - 1))
+    expected = torch.cat(losses).mean()
+    expected.backward()
+
+    policy = Policy(tiny_model(kind, **options).to(device))
+    assert (policy.rows_reason is None) == on_forest
+    metrics = grpo.backward(Learner(policy, LearnerConfig(budget, train_embeddings=True), 0.0), examples, config)
+    assert 0.2 < metrics["clipped"] < 0.6
+    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    for ours, theirs in zip(policy.model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=0)
+    assert max(parameter.grad.abs().max() for parameter in stock.parameters()) > 1e-2
+
+
+def test_a_layer_that_mixes_neighbours_is_caught_though_the_config_hides_it():
+    model = tiny_model()
+
+    def add_previous(module, inputs, output):
+        return output + torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model.model.layers[0].mlp.register_forward_hook(add_previous)
+    assert "other results" in Policy(model).rows_reason
+
+
+def test_a_model_whose_logits_we_cannot_reproduce_is_refused():
+    model = tiny_model()
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=output.logits * 2))
+    with pytest.raises(InputError, match="cannot reproduce"):
+        Policy(model)
+
+
+def test_logits_are_made_only_for_trained_tokens_so_observations_cannot_leak_in():
+    policy, traces = Policy(tiny_model()), branching_traces(random.Random(0))
+    expected = policy.logprobs(traces)
+    forest = Forest([trace.context for trace in traces])
+    wanted = {path[p - 1] for trace, path in zip(traces, forest.paths, strict=True) for p in trace.trained}
+    unwanted = torch.tensor([slot not in wanted for slot in range(len(forest.tokens))])
+    policy.model.model.norm.register_forward_hook(lambda _, __, out: out.masked_fill(unwanted[:, None], torch.nan))
+    torch.testing.assert_close(policy.logprobs(traces), expected, atol=0, rtol=0)
+
+
+def test_work_and_memory_grow_linearly_with_the_episodes_even_in_one_batch():
+    policy = Policy(tiny_model())
+
+    def cost(groups):
+        traces, saved = branching_traces(random.Random(0), groups), []
+        keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t)
+        with FlopCounterMode(display=False) as counter, keep:
+            policy.logprobs(traces)
+        forest = Forest([trace.context for trace in traces])
+        pairs = sum(v.numel() for v in TreePlan(forest.branches, len(forest.tokens), policy.device)._visible)
+        return torch.tensor([counter.get_total_flops(), sum(saved), pairs]) / len(forest.tokens)
+
+    assert (cost(200) / cost(20)).max() < 1.2

@@ -1,0 +1,123 @@
+import random
+
+import pytest
+import torch
+from tiny import VOCABULARY, stock_logprobs, tiny_model
+
+from toolgym.agents.loading import make_sampler
+from toolgym.agents.policy import Policy
+from toolgym.agents.sampler import Request, draw
+from toolgym.agents.trace import Trace
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+MODELS = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {},
+}
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(2, VOCABULARY), k=count)
+
+
+def advance(sampler, traces, length=6, temperature=0.7):
+    for episode, trace in traces.items():
+        sampler.submit(Request(episode, trace.ids, length + episode % 3, temperature, f"{episode}/{len(trace.ids)}"))
+    waiting = len(traces)
+    while waiting:
+        for completion in sampler.step():
+            traces[completion.episode].add_reply(completion.ids, completion.logprobs)
+            waiting -= 1
+
+
+def assert_matches(model, traces, temperature=0.7, tolerance=1e-4):
+    for trace in traces.values():
+        assert stock_logprobs(model, trace, temperature).tolist() == pytest.approx(trace.logprobs, abs=tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", MODELS)
+def test_logprobs_are_the_stock_models_through_steps_cuts_and_releases(kind, device):
+    sampler = make_sampler(Policy(tiny_model(kind, **MODELS[kind]).to(device)))
+    traces = {n: Trace(tokens(150) + tokens(5, n // 2)) for n in range(4)}
+    advance(sampler, traces)
+    start, end = traces[1].spans.pop()
+    traces[1] = Trace(traces[1].ids[: end - 3], [(start, end - 3)], traces[1].logprobs[:-3])
+    sampler.release(0)
+    traces[4] = Trace(tokens(150))
+    del traces[0]
+    for n, trace in traces.items():
+        trace.ids += tokens(n * 20, n)
+    advance(sampler, traces)
+    assert_matches(tiny_model(kind, **MODELS[kind]).eval(), traces)
+
+
+def test_more_prompts_than_one_pass_reads_are_all_served():
+    traces = {n: Trace(tokens(500, n)) for n in range(8)}
+    advance(make_sampler(Policy(tiny_model())), traces)
+    assert_matches(tiny_model(), traces)
+
+
+def test_no_token_is_read_twice_within_or_between_episodes():
+    sampler = make_sampler(Policy(tiny_model()))
+    traces = {3 * n: Trace(tokens(100)) for n in range(8)}
+    advance(sampler, traces, temperature=0)
+    assert sampler.tokens_read == 100 + 5
+    for trace in traces.values():
+        trace.ids += tokens(10, 1)
+    advance(sampler, traces, temperature=0)
+    assert sampler.tokens_read == 100 + 6 + 10 + 5
+
+
+def test_released_episodes_give_their_memory_back():
+    sampler = make_sampler(Policy(tiny_model()))
+    for episode in range(20):
+        advance(sampler, {episode: Trace(tokens(50, episode))})
+        sampler.release(episode)
+    assert max(map(len, sampler._tables.values())) < 130
+
+
+def test_logits_are_divided_by_the_temperature():
+    drawn, logprobs = draw(torch.tensor([[1.0, 0.0]] * 1000), [0.5] * 1000, [n / 1000 for n in range(1000)])
+    assert logprobs[drawn.index(0)] == pytest.approx(-0.1269, abs=5e-5)
+    assert drawn.count(0) == 880
+
+
+def test_an_impossible_token_is_never_drawn():
+    assert draw(torch.tensor([[-1e4, 0.0, -1e4]] * 2), [1.0, 1.0], [0.0, 1 - 2**-53])[0] == [1, 1]
+
+
+def test_a_checkpoints_sampling_defaults_and_dropout_are_ignored():
+    model = tiny_model(attention_dropout=0.2).train()
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=1.3)
+    policy = Policy(model)
+    traces = {n: Trace(tokens(20)) for n in range(4)}
+    advance(make_sampler(policy), traces)
+    assert len({trace.ids[20] for trace in traces.values()}) > 1
+    sampled = torch.tensor([value for trace in traces.values() for value in trace.logprobs])
+    ratios = (policy.logprobs(list(traces.values()), 0.7) - sampled).exp()
+    assert (ratios - 1).abs().max() < 1e-4
+
+
+def test_a_sync_brings_new_weights_and_drops_old_prefixes():
+    sampler = make_sampler(Policy(tiny_model(seed=0)))
+    advance(sampler, {0: Trace(tokens(30))})
+    sampler.sync(Policy(tiny_model(seed=1)))
+    traces = {n: Trace(tokens(30)) for n in range(2)}
+    advance(sampler, traces)
+    assert_matches(tiny_model(seed=1), traces)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bf16_stays_near_fp32_and_keeps_the_weights_in_fp32(device):
+    policy = Policy(tiny_model().to(device, torch.bfloat16), torch.bfloat16)
+    traces = {n: Trace(tokens(300)) for n in range(3)}
+    advance(make_sampler(policy), traces)
+    assert_matches(tiny_model(), traces, tolerance=0.08)
+    logprobs = policy.logprobs([traces[0]], 0.7)
+    assert logprobs.tolist() == pytest.approx(traces[0].logprobs, abs=0.08)
+    logprobs.sum().backward()
+    assert {(p.dtype, p.grad.dtype) for p in policy.model.parameters()} == {(torch.float32, torch.float32)}

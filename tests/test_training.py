@@ -1,0 +1,315 @@
+"""Whole runs of the commands, on a tiny model."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import task, write_lines
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny import tiny_model, tiny_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from toolgym import cli
+from toolgym.agents.policy import Policy
+from toolgym.agents.sampler import TorchSampler
+from toolgym.envs.filesystem import FilesystemEnv
+from toolgym.training import checkpoints, grpo
+from toolgym.training.checkpoints import Checkpoints, Progress
+from toolgym.training.learner import Learner
+
+ROOT = Path(__file__).parent.parent
+NAMES = "abcdefghij"
+
+
+@pytest.fixture(scope="module")
+def options(model_folder, tmp_path_factory):
+    """Seven training tasks, one for validation and two for testing."""
+    rows = [task([f"touch(file_name='{n}')"], id=n, user=f"Make {n}.") | {"tools": ["touch"]} for n in NAMES]
+    tasks = write_lines(tmp_path_factory.mktemp("tasks") / "tasks.jsonl", *rows)
+    return [
+        *(f"model={model_folder}", f"env.tasks={tasks}", "env.system_prompt=''", "env.max_steps=3", "steps=4"),
+        *("warmup.episodes=80", "warmup.lr=1e-2", "algo.lr=1e-3", "algo.tasks_per_step=7", "algo.group_size=4"),
+        *("sampling.max_new_tokens=16", "learner.train_embeddings=true", "save_every=2", "precision=fp32"),
+    ]
+
+
+def toolgym(*arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["toolgym", *map(str, arguments)])
+        patch.setattr(sys, "path", list(sys.path))
+        cli.main()
+
+
+def refused(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        toolgym(*arguments)
+    assert stop.value.code
+    return capsys.readouterr().err
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def assert_same_run(found, expected):
+    weights = [load_file(run / "model/model.safetensors") for run in (found, expected)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    logs = [
+        [(r["phase"], r["step"], r.get("reward")) for r in lines(run / "metrics.jsonl")] for run in (found, expected)
+    ]
+    assert logs[0] == logs[1]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def unbroken(options, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    toolgym("train", *options, f"out={out}")
+    return out
+
+
+def test_the_run_folder_holds_all_that_is_promised(unbroken):
+    summary = json.loads((unbroken / "summary.json").read_text())
+    assert summary["success_base"] == 0
+    assert {"success", "success_before_rl", "tasks_hash", "version"} <= summary.keys()
+    assert summary["packages"]["torch"] == torch.__version__
+    assert summary["model_revision"].startswith("sha256:")
+
+    model, warmed = (AutoModelForCausalLM.from_pretrained(unbroken / name) for name in ("model", "reference"))
+    assert model.config._attn_implementation == "sdpa"
+    assert not torch.equal(model.model.norm.weight, warmed.model.norm.weight)
+    assert AutoTokenizer.from_pretrained(unbroken / "model").chat_template
+
+    board = EventAccumulator(str(unbroken / "tensorboard/train")).Reload()
+    terms = [f"rewards/{name}" for name in ("format", "correctness", "order", "state", "error", "outcome")]
+    for tag in (*terms, "success", "calls", "entropy", "kl", "sampler_gap", "time/episodes_per_second"):
+        assert [event.step for event in board.Scalars(tag)] == [1, 2, 3, 4]
+    assert board.Tags()["tensors"] == ["episode/text_summary"]
+
+
+def test_held_out_tasks_are_never_trained_on(unbroken):
+    def task_ids(pattern):
+        return {episode["task_id"] for file in unbroken.glob(f"episodes/{pattern}") for episode in lines(file)}
+
+    parts = [task_ids(pattern) for pattern in ("train-*", "validation-*", "final*")]
+    assert [len(part) for part in parts] == [7, 1, 2]
+    assert set.union(*parts) == set(NAMES)
+
+
+def test_a_task_that_is_drawn_twice_makes_two_groups(options, unbroken):
+    toolgym("train", *options, f"model={unbroken}/reference", "warmup.episodes=0", "steps=1", "algo.tasks_per_step=14")
+    episodes = lines(next(Path().glob("runs/*/episodes/train-000001.jsonl")))
+    for group in range(14):
+        members = [episode for episode in episodes if episode["group"] == group]
+        assert len(members) == 4
+        assert sum(episode["advantages"][0] for episode in members) == pytest.approx(0, abs=1e-6)
+    assert any(episode["advantages"][0] for episode in episodes)
+
+
+@pytest.mark.parametrize("tasks_per_step", [7, 3], ids=["at the end of an epoch", "within an epoch"])
+def test_four_steps_equal_two_and_two(options, tasks_per_step):
+    options = [*options, f"algo.tasks_per_step={tasks_per_step}"]
+    toolgym("train", *options, "out=whole")
+    toolgym("train", *options, "steps=2", "out=halves")
+    shutil.copytree("halves/checkpoints/step-000002", "halves/checkpoints/.step-000003.partial")
+    toolgym("train", "resume=halves", "steps=4")
+    assert_same_run(Path("halves"), Path("whole"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "saved"),
+    [(Learner, "step", 3, "warmup-000003"), (grpo, "update", 2, "step-000002"), (TorchSampler, "step", 1, "warmup-0")],
+)
+def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(options, unbroken, monkeypatch, owner, name, call, saved):
+    original, calls = getattr(owner, name), []
+
+    def interrupting(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupting)
+    with pytest.raises(SystemExit, match="130"):
+        toolgym("train", *options, "out=run")
+    assert Checkpoints(Path("run")).stored()[-1].name.startswith(saved)
+    toolgym("train", *options, "out=run", "resume=run")
+    assert_same_run(Path("run"), unbroken)
+
+
+def test_a_crash_while_saving_loses_and_doubles_no_step(options, unbroken, monkeypatch):
+    def crash(path, *arguments):
+        save(path, *arguments)
+        if "step-000004" in path.name:
+            raise SystemExit(9)
+
+    save = checkpoints.save_model
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="9"):
+        patch.setattr(checkpoints, "save_model", crash)
+        toolgym("train", *options, "out=run")
+    toolgym("train", "resume=run")
+    assert_same_run(Path("run"), unbroken)
+    assert [e.step for e in EventAccumulator("run/tensorboard/train").Reload().Scalars("success")] == [1, 2, 3, 4]
+
+
+def test_an_outage_of_the_tools_stops_the_run_and_loses_no_step(options, unbroken, monkeypatch, capsys):
+    def break_the_tools(*arguments):
+        patch.setattr(FilesystemEnv, "step", lambda self, action: 1 / 0)
+        return update(*arguments)
+
+    update = grpo.update
+    with monkeypatch.context() as patch:
+        patch.setattr(grpo, "update", break_the_tools)
+        assert "ZeroDivisionError" in refused(capsys, "train", *options, "out=run")
+    assert Checkpoints(Path("run")).stored()[-1].step == 1
+    toolgym("train", "resume=run")
+    assert_same_run(Path("run"), unbroken)
+
+
+def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
+    store, policy = Checkpoints(tmp_path), Policy(tiny_model())
+    for step, score in enumerate([0.3, 0.5, 0.0], 1):
+        progress = Progress({}, in_rl=True, step=step, validated_step=step, validation_success=score)
+        store.save(progress, policy, tiny_tokenizer(), {})
+    assert sorted(path.name for path in store.folder.iterdir()) == ["step-000002", "step-000003"]
+    assert store.best().step == 2
+
+
+def test_the_gap_guard_fires_when_the_sampler_is_not_synced(options, monkeypatch, capsys):
+    monkeypatch.setattr(TorchSampler, "sync", lambda self, policy: None)
+    assert "above algo.max_gap" in refused(capsys, "train", *options)
+
+
+def test_a_run_without_calls_or_gradient_says_so_at_its_first_step(options, capsys):
+    toolgym("train", *options, "warmup.episodes=0", "reward=outcome", "steps=1")
+    printed = capsys.readouterr().out
+    assert "made no call" in printed and "gave no gradient" in printed
+
+
+def test_a_model_is_warmed_up_only_if_it_cannot_call(options, unbroken, capsys):
+    toolgym("train", *options, "warmup.episodes=null", "steps=0")
+    assert "0 of 7 training tasks, so it is warmed up" in capsys.readouterr().out
+    toolgym("train", *options, "warmup.episodes=null", "steps=0", f"model={unbroken}/model")
+    assert "needs no warm-up" in capsys.readouterr().out
+
+
+def test_a_run_never_overwrites_or_alters_another(options, unbroken, capsys):
+    before = (unbroken / "summary.json").read_text()
+    assert "never overwrites" in refused(capsys, "train", *options, f"out={unbroken}")
+    assert "never overwrites" in refused(capsys, "eval", "agent=reference", f"out={unbroken}")
+    assert "algo.lr differs" in refused(capsys, "train", f"resume={unbroken}", "algo.lr=0.5")
+    assert "reward differs" in refused(capsys, "train", f"resume={unbroken}", "reward=outcome")
+    assert "already at step 4" in refused(capsys, "train", f"resume={unbroken}", "steps=1")
+    assert (unbroken / "summary.json").read_text() == before
+
+
+def test_a_run_is_not_resumed_on_other_tasks(options, capsys):
+    tasks = write_lines(Path("tasks.jsonl"), task(["ls()"]))
+    toolgym("train", *options, f"env.tasks={tasks}", "steps=0", "warmup.episodes=0", "out=run")
+    assert json.loads(Path("run/summary.json").read_text())["success"] is None
+    write_lines(tasks, task(["pwd()"]))
+    assert "have changed" in refused(capsys, "train", "resume=run")
+
+
+def test_a_test_task_is_not_trained_on_under_another_id(options, capsys):
+    write_lines(Path("train.jsonl"), task(["ls()"], id="twin"), task(["pwd()"], id="own", user="Where?"))
+    write_lines(Path("test.jsonl"), task(["ls()"]))
+    toolgym("train", *options, "env.tasks=train.jsonl", "eval.tasks=test.jsonl", "dry_run=true")
+    assert "equal a test task: twin" in capsys.readouterr().out
+
+
+def test_the_script_sweeps_seeds_into_folders_of_their_own(options):
+    command = [sys.executable, ROOT / "training/run.py", "-m", *options, "seed=1,2", "steps=1", "out=sweep"]
+    subprocess.run(command, check=True, capture_output=True)
+    first, second = (lines(Path(f"sweep/{job}/episodes/train-000001.jsonl")) for job in range(2))
+    assert first != second
+
+
+def test_a_dry_run_marks_the_trained_tokens_and_writes_nothing(options, capsys):
+    toolgym("train", *options, "dry_run=true")
+    assert ")]<|im_end|>»\n<|im_start|>tool\nnull<|im_end|>\n<|im_start|>assistant\n«Done." in capsys.readouterr().out
+    assert not list(Path().iterdir())
+
+
+def test_the_warm_up_learns_from_the_users_transcripts(options, capsys):
+    call = {"id": "1", "type": "function", "function": {"name": "touch", "arguments": '{"file_name": "zz"}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Make a."}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "null"},
+        {"role": "assistant", "content": "Voila."},
+    ]
+    tagged = {"role": "assistant", "content": f"<tool_call>{json.dumps(call['function'])}</tool_call>"}
+    write_lines(Path("chats.jsonl"), {"messages": [messages[0], tagged]})
+    toolgym("train", *options, "warmup.transcripts=chats.jsonl", "dry_run=true")
+    assert '«[touch(file_name="zz")]' in capsys.readouterr().out
+
+    write_lines(Path("chats.jsonl"), {"messages": messages})
+    toolgym("train", *options, "warmup.transcripts=chats.jsonl", "warmup.episodes=160", "steps=0", "out=run")
+    learned = lines(Path("run/episodes/before_rl.jsonl"))[0]["messages"]
+    assert [m["content"] for m in learned if m["role"] == "assistant"] == ['[touch(file_name="zz")]', "Voila."]
+
+    write_lines(Path("chats.jsonl"), {"messages": messages}, {"messages": [{"role": "asistant"}]})
+    assert "chats.jsonl:2: message 1: Unknown role" in refused(capsys, "train", "warmup.transcripts=chats.jsonl")
+
+
+def test_users_weight_terms_and_add_their_own():
+    Path("my_terms.py").write_text("def per_call(steps):\n    return [len(step['calls']) for step in steps]\n")
+    reward = ["reward=outcome", "reward.weights.order=2", "+reward.weights.n=-0.5", "+reward.terms.n=my_terms.per_call"]
+    toolgym("eval", "agent=reference", "limit=9", *reward, "out=run")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["reward"] == pytest.approx(3 - 0.5 * summary["calls"])
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("stpes=3", "Did you mean 'steps'?"),
+        ("algo.lrr=3", "Did you mean 'algo.lr'?"),
+        ("+algo.momentum=3", "algo.momentum"),
+        ("steps=many", "could not be converted to Integer"),
+        ("algo.group_size=1", "algo.group_size: Input should be greater than or equal to 2"),
+        ("env.level=eazy", "Did you mean 'easy'?"),
+        ("reward=procedual", "procedural"),
+        ("+reward.weights.oder=1", "Did you mean 'order'?"),
+        ("+reward.terms.x=nowhere.f", "cannot import nowhere.f"),
+        ("env.tasks=absent.jsonl", "Cannot read absent.jsonl"),
+        ("env.tasks=bad.jsonl", "bad.jsonl:2: turn 1: the reference call rm fails"),
+        ("eval.split=train", "both use the split"),
+        ("resume=.", "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_model_loads(option, message, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "toolgym.training.start", None)
+    write_lines(Path("bad.jsonl"), task(["ls()"]), task(["rm('x')"], id="u"))
+    printed = refused(capsys, "train", option)
+    assert message in printed
+    assert "Traceback" not in printed
+    assert not Path("runs").exists()
+
+
+def test_a_model_is_evaluated_on_every_task_of_a_last_partial_batch(options, unbroken):
+    toolgym("eval", f"model={unbroken}/model", *options[1:4], "sampling.concurrency=3", "out=run")
+    episodes = lines(Path("run/episodes/eval.jsonl"))
+    assert [episode["task_id"] for episode in episodes] == list(NAMES)
+    assert json.loads(Path("run/summary.json").read_text())["success"] == sum(e["success"] for e in episodes) / 10
+
+
+@pytest.mark.parametrize(("agent", "success"), [("reference", 1), ("model", 0)])
+def test_bfcls_file_is_evaluated(bfcl, model_folder, agent, success):
+    tasks = bfcl / "data/BFCL_v4_multi_turn_base.json"
+    toolgym(
+        "eval", f"env.tasks={tasks}", f"agent={agent}", f"model={model_folder}", "sampling.max_new_tokens=4", "out=r"
+    )
+    summary = json.loads(Path("r/summary.json").read_text())
+    assert (summary["episodes"], summary["success"]) == (13, success)

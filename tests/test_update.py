@@ -1,0 +1,131 @@
+import copy
+import random
+
+import pytest
+import torch
+from helpers import run, task
+from tiny import branching_traces, tiny_model
+
+from toolgym.agents.policy import Policy
+from toolgym.envs import Episode
+from toolgym.evals.metrics import RunError, check_failures, measure, score_all
+from toolgym.rewards import PRESETS, Reward, Score
+from toolgym.training import estimators, grpo
+from toolgym.training.config import AlgoConfig, LearnerConfig
+from toolgym.training.learner import Learner
+from toolgym.training.losses import clipped_surrogate, kl_estimate
+
+
+def test_grpo_gives_every_step_the_standardised_total_and_loses_no_step_reward():
+    advantages = estimators.grpo([Score([0.2, 0.0, 1.0], {}), Score([1.0, 0.0], {})])
+    assert advantages == [pytest.approx([0.7071] * 3, abs=5e-5), pytest.approx([-0.7071] * 2, abs=5e-5)]
+
+
+def test_a_step_term_adds_to_the_outcome_and_vanishes_at_weight_zero():
+    steps, terms = run(task(["ls()"]), "ls()").steps, {"mine": lambda steps: [0.2, 0.0]}
+    assert Reward({"outcome": 1, "mine": 1}, terms)(steps).total == pytest.approx(1.2)
+    assert Reward({"outcome": 1, "mine": 0}, terms)(steps).steps == PRESETS["outcome"](steps).steps
+
+
+@pytest.mark.parametrize("values", [[0.7] * 8, [0.7], [0.7, None], [0.1 + 0.2, 0.3]])
+def test_flat_and_single_groups_give_exact_zeros(values):
+    assert estimators.centre(values) == [0.0] * len(values)
+
+
+def test_a_failure_of_the_infrastructure_is_left_out_and_counted():
+    assert estimators.centre([-1, -0.5, None], standardise=False) == [-0.25, 0.25, 0]
+    episodes = [run(task(["ls()"]), "ls()"), Episode("t", failure="OSError: gone")]
+    metrics = measure(episodes, score_all(PRESETS["outcome"], episodes))
+    assert (metrics["success"], metrics["reward"], metrics["episodes"], metrics["failures"]) == (1, 1, 1, 1)
+    with pytest.raises(RunError, match=r"1 of 2 .* OSError: gone"):
+        check_failures(episodes, 0.25)
+
+
+def test_success_is_reported_apart_from_the_reward():
+    episodes = [run(task(["ls()"])) for _ in range(4)]
+    metrics = measure(episodes, [Score([value], {}) for value in (0, 0, 0, 0.01)])
+    assert (metrics["success"], metrics["reward"]) == (0, 0.0025)
+
+
+def test_extreme_log_ratios_give_finite_losses_and_gradients():
+    logprobs = torch.tensor([0.0, -500.0], requires_grad=True)
+    other = torch.tensor([-500.0, 0.0])
+    loss = clipped_surrogate(logprobs, other, -torch.ones(2), 0.2)[0] + kl_estimate(logprobs, other)
+    loss.sum().backward()
+    assert loss.isfinite().all() and logprobs.grad.isfinite().all()
+
+
+def new_learner(lr=1e-3, dtype=torch.float32):
+    return Learner(Policy(tiny_model().to(dtype), dtype), LearnerConfig(10_000), lr)
+
+
+def set_gradients(learner, value):
+    for parameter in learner.optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.full_like(parameter, value)
+
+
+def test_small_updates_add_up_under_bf16():
+    learner = new_learner(1e-6, torch.bfloat16)
+    for _ in range(1000):
+        set_gradients(learner, 1e-3)
+        learner.step()
+    assert learner.policy.model.model.norm.weight[0].item() == pytest.approx(0.999, abs=2e-5)
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing_and_three_stop_the_run():
+    learner = new_learner()
+    set_gradients(learner, 1.0)
+    learner.step()
+    before = copy.deepcopy((learner.policy.model.state_dict(), learner.optimizer.state_dict()["state"]))
+    for _ in range(2):
+        set_gradients(learner, torch.nan)
+        assert learner.step() == {"skipped_updates": 1}
+    after = learner.policy.model.state_dict(), learner.optimizer.state_dict()["state"]
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    set_gradients(learner, torch.inf)
+    with pytest.raises(RunError, match="not finite"):
+        learner.step()
+
+
+def examples_for(policy, advantages):
+    traces = branching_traces(random.Random(1), groups=len(advantages), size=1)
+    for trace in traces:
+        trace.logprobs = policy.logprobs([trace]).tolist()
+    return [grpo.Example(trace, [value] * len(trace.spans)) for trace, value in zip(traces, advantages, strict=True)]
+
+
+def test_an_update_follows_the_advantages_and_further_epochs_are_clipped():
+    learner = new_learner(1e-2)
+    examples = examples_for(learner.policy, [1.0, -1.0])
+    metrics = grpo.update(
+        learner, learner.policy.frozen_copy(), [[e] for e in examples], AlgoConfig(epochs=3, groups_per_update=1)
+    )
+    better, worse = (learner.policy.logprobs([e.trace]).sum().item() - sum(e.trace.logprobs) for e in examples)
+    assert better > 0 > worse
+    assert metrics["clipped"] > 0 and metrics["kl"] > 0 and metrics["sampler_gap"] < 1e-5
+
+
+def test_a_batch_without_signal_moves_no_weight():
+    learner = new_learner()
+    metrics = grpo.update(
+        learner, learner.policy.frozen_copy(), [examples_for(learner.policy, [0.0] * 2)], AlgoConfig()
+    )
+    assert metrics["grad_norm"] == 0
+    torch.testing.assert_close(learner.policy.model.state_dict(), tiny_model().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_flat_groups_play_no_part_unless_they_are_kept(skip):
+    def weights_after(group_count):
+        learner = new_learner()
+        examples = examples_for(learner.policy, [1.0, -1.0, 0.0, 0.0])
+        groups = [examples[:2], examples[2:]][:group_count]
+        grpo.update(learner, Policy(tiny_model(seed=1)), groups, AlgoConfig(kl=0.1, skip_flat_groups=skip))
+        return learner.policy.model.model.layers[0].mlp.up_proj.weight
+
+    assert torch.equal(weights_after(1), weights_after(2)) == skip
+
+
+def test_the_rate_starts_at_half_and_falls_to_a_tenth():
+    config = AlgoConfig(lr=1.0, decay_steps=4)
+    assert [grpo.learning_rate(config, step) for step in range(6)] == [0.5, 0.75, 0.5, 0.25, 0.1, 0.1]
