@@ -17,7 +17,11 @@ def print_results(folder: RunFolder, results: Mapping[str, Any]) -> None:
         if results["steps"]:
             _print_example(folder, "before_rl" if results["warmup_episodes"] else "base")
         console.print(f"\nSuccess on {results['test_tasks']} held-out tasks", style="bold")
-        rows = {"base model": "success_base", "after the warm-up": "success_before_rl", "after RL": "success"}
+        rows = {"base model": "success_base"}
+        if results["warmup_episodes"]:
+            rows["after the warm-up"] = "success_before_rl"
+        if results["steps"]:
+            rows["after RL"] = "success"
         for label, key in rows.items():
             console.print(f"  {label:<18} {results[key]:6.1%}")
         if failures := {key: count for key, count in results.items() if key.startswith("failures_") and count}:
