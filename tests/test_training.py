@@ -81,6 +81,7 @@ def unbroken(options, tmp_path_factory):
 def test_the_run_folder_holds_all_that_is_promised(unbroken):
     summary = json.loads((unbroken / "summary.json").read_text())
     assert summary["success_base"] == 0
+    assert [summary[f"failures_{phase}"] for phase in ("base", "before_rl", "final")] == [0, 0, 0]
     assert {"success", "success_before_rl", "tasks_hash", "version"} <= summary.keys()
     assert summary["packages"]["torch"] == torch.__version__
     assert summary["model_revision"].startswith("sha256:")

@@ -188,13 +188,13 @@ class Trainer:
             self._save()
 
     def _finish(self) -> None:
-        results: dict[str, Any] = dict(self.state.results)
-        results["success"] = results["success_before_rl"]
-        if self.state.step:
-            rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the trained model")
+        trained = self.state.step > 0
+        rollouts = (
+            self._evaluate(self.data.test, self.config.eval.limit, "Testing the trained model") if trained else []
+        )
         with uninterrupted():
-            if self.state.step:
-                results["success"] = self._record("final", rollouts)
+            success = self._record("final", rollouts) if trained else self.state.results["success_before_rl"]
+            results: dict[str, Any] = {**self.state.results, "success": success}
             with new_folder(self.folder.path / "model") as partial:
                 save_model(partial, self.policy, self.chat.tokenizer)
             best = Checkpoints(self.folder.path).best()
