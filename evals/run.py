@@ -9,9 +9,7 @@ from toolgym.envs import play_reference
 from toolgym.envs.tasks import fingerprint
 from toolgym.evals.build import Suite, load_tasks, make_reward
 from toolgym.evals.config import EvalConfig
-from toolgym.evals.display import conversation
 from toolgym.evals.launch import launch
-from toolgym.evals.metrics import measure, score_all
 from toolgym.evals.run_folder import RunFolder, refuse_if_used
 
 logger = logging.getLogger("toolgym.evals")
@@ -41,12 +39,7 @@ def evaluate(config: EvalConfig) -> None:
 
     with RunFolder.create(config, "eval") as folder:
         folder.write_config(config)
-        rollouts = play()
-        episodes = [rollout.episode for rollout in rollouts]
-        scores = score_all(reward, episodes)
-        metrics = measure(episodes, scores)
-        folder.write_episodes("eval", rollouts, scores)
-        folder.log("eval", 0, metrics, conversation(episodes[0].messages))
+        metrics = folder.record_evaluation("eval", 0, play(), reward)
         folder.write_summary(metrics | about)
     logger.info(
         "Success: %.1f%% of %d tasks. Results are in %s", 100 * metrics["success"], metrics["episodes"], folder.path

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +16,10 @@ from omegaconf import OmegaConf
 
 from ..agents.trace import Rollout
 from ..envs import InputError
-from ..rewards import Score
+from ..rewards import Reward, Score
 from .config import RunConfig
+from .display import conversation
+from .metrics import measure, score_all
 
 FORMAT_VERSION = 1
 _PACKAGES = ("toolgym", "torch", "transformers", "gymnasium", "hydra-core")
@@ -134,6 +136,17 @@ class RunFolder:
                 record |= {"success": rollout.episode.success, "reward": score.total, "score": vars(score)}
             lines.append(json.dumps(record | (extra or {})) + "\n")
         write_atomically(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
+
+    def record_evaluation(
+        self, phase: str, step: int, rollouts: Sequence[Rollout], reward: Reward, suffix: str = ""
+    ) -> dict[str, float]:
+        """Score the rollouts, store them under the phase's name and `suffix`, and log and return their metrics."""
+        episodes = [rollout.episode for rollout in rollouts]
+        scores = score_all(reward, episodes)
+        metrics = measure(episodes, scores)
+        self.write_episodes(phase + suffix, rollouts, scores)
+        self.log(phase, step, metrics, conversation(episodes[0].messages))
+        return metrics
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
         with (self.path / "episodes" / f"{name}.jsonl").open(encoding="utf-8") as stream:

@@ -216,11 +216,7 @@ class Trainer:
         """Store an evaluation, and return its success."""
         if not rollouts:
             return None
-        episodes = [rollout.episode for rollout in rollouts]
-        scores = score_all(self.reward, episodes)
-        metrics = measure(episodes, scores)
-        self.folder.write_episodes(phase + suffix, rollouts, scores)
-        self.folder.log(phase, self.state.step, metrics, conversation(episodes[0].messages))
+        metrics = self.folder.record_evaluation(phase, self.state.step, rollouts, self.reward, suffix)
         if phase != "validation":
             self.state.results[f"failures_{phase}"] = metrics["failures"]
         logger.info("Held-out success, %s: %.0f%% of %d tasks", phase, 100 * metrics["success"], metrics["episodes"])
