@@ -14,10 +14,12 @@ _EXTENSIONS = ("txt", "md", "csv", "log")
 
 @functools.cache
 def vocabulary(split: str) -> list[str]:
-    """The words that names and texts are made of. Training, validation and testing share none."""
-    words = files(__package__).joinpath("words.txt").read_text(encoding="utf-8").split()
-    remainders = {"train": (0, 1, 2), "validation": (3,)}.get(split, (4,))
-    return [word for index, word in enumerate(words) if index % 5 in remainders]
+    """The words that names and texts are made of. Training, validation and testing share none.
+
+    Training has so many that a model must learn to copy a name: it cannot get by on remembering them.
+    """
+    name = "test" if split == "challenge" else split
+    return files(__package__).joinpath("words", f"{name}.txt").read_text(encoding="utf-8").split()
 
 
 @dataclass(frozen=True)
