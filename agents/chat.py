@@ -10,7 +10,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..envs import CallFormat, InputError, Message, Schema, get_format
-from ..envs.formats import FORMATS
+from ..envs.formats import FORMATS, TOOL_FORMATS
+from ..envs.protocols import InlineFormat
 from .trace import Trace
 
 # Text is tokenized in pieces at this mark. Put inside a control token's spelling, it keeps that spelling text.
@@ -18,20 +19,45 @@ _BREAK = uuid.uuid4().hex
 _PROBE = "probe" + uuid.uuid4().hex
 _USER: Message = {"role": "user", "content": "Hello."}
 _REPLY: Message = {"role": "assistant", "content": _PROBE}
+_PLAIN_TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ m.content + '\\n\\n' }}"
+    "{% elif m.role == 'user' %}{{ 'User: ' + m.content + '\\n' }}"
+    "{% elif m.role == 'assistant' %}{{ 'Assistant:' + m.content + eos_token + '\\n' }}{% endif %}"
+    "{% endfor %}Assistant:"
+)
 
 
 class Chat:
     """Renders a prompt once, and then only what follows each reply. What was sampled is never encoded again.
 
     Args:
-        tokenizer: A transformers tokenizer with a chat template.
+        tokenizer: A transformers tokenizer.
         call_format: Without it, the format that the template teaches, or `python` if it teaches none that we read.
         stop_ids: Further tokens that end a reply.
+        use_template: If false, the prompt is plain text. By default it is so for `torl`, and for `search_r1` on a
+            model that has no chat template.
     """
 
-    def __init__(self, tokenizer: Any, call_format: str | None = None, stop_ids: Iterable[int] = ()) -> None:
-        if not tokenizer.chat_template:
-            raise InputError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
+    def __init__(
+        self,
+        tokenizer: Any,
+        call_format: str | None = None,
+        stop_ids: Iterable[int] = (),
+        use_template: bool | None = None,
+    ) -> None:
+        chosen = get_format(call_format) if call_format else None
+        self._inline = chosen if isinstance(chosen, InlineFormat) else None
+        if use_template is None:
+            use_template = not self._inline or (self._inline.chat_template and bool(tokenizer.chat_template))
+        if use_template and not tokenizer.chat_template:
+            raise InputError(
+                f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, "
+                "or prompt it in plain text with chat_template=false."
+            )
+        self.uses_template = use_template
+        opens_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        self._template = None if use_template else "{{ bos_token }}" * opens_with_bos + _PLAIN_TEMPLATE
         self.tokenizer = tokenizer
         self._vocabulary_size = len(tokenizer)
         added = tokenizer.added_tokens_decoder
@@ -39,7 +65,7 @@ class Chat:
         self._special_control = _spellings(token.content for token in added.values() if token.special)
 
         native = self._native_format()
-        self.call_format = get_format(call_format) if call_format else native or FORMATS["python"]
+        self.call_format = chosen or native or FORMATS["python"]
         self.template_has_tools = self.call_format is native
         result = {"role": "tool", "name": "probe", "tool_call_id": "call_0", "content": _PROBE}
         trials = {
@@ -59,7 +85,7 @@ class Chat:
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
         """The first messages of an episode, up to where the model's reply starts."""
         shown = [self._escape(message) for message in messages]
-        if tools and not self.template_has_tools:
+        if tools and not self.template_has_tools and not self._inline:
             system = shown.pop(0)["content"] + "\n" if shown[0]["role"] == "system" else ""
             listing = _as_text(self._any_control, describe_tools(tools))
             shown.insert(0, {"role": "system", "content": f"{system}{listing}\n{self.call_format.instruction}"})
@@ -68,6 +94,9 @@ class Chat:
 
     def continuation(self, messages: Sequence[Message], *, reply_closed: bool) -> list[int]:
         """What stands between one reply and the next. It closes the first if the model did not."""
+        if self._inline and not reply_closed and _are_results(messages):
+            framed = "".join(self._inline.frame(message["content"]) for message in messages)
+            return self._encode(_as_text(self._any_control, framed))
         shown = self._adapt_roles([self._escape(message) for message in messages])
         ids = self._encode(self._render([_USER, _REPLY, *shown]).partition(_PROBE)[2])
         return ids[len(self._closing) :] if reply_closed else ids
@@ -97,15 +126,17 @@ class Chat:
         """A finished conversation as a rollout would have met it. Its assistant messages must be text."""
         trace = Trace()
         waiting: list[Message] = []
-        for message in messages:
+        closed = True
+        for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 waiting.append(message)
                 continue
-            trace.ids += self.continuation(waiting, reply_closed=True) if trace.ids else self.prompt(waiting, tools)
+            trace.ids += self.continuation(waiting, reply_closed=closed) if trace.ids else self.prompt(waiting, tools)
             text = self._escape(message)["content"]
-            if self._reply_prefix:
+            if self._reply_prefix and closed:
                 text = text.removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
-            trace.add_reply(self._encode(text) + self._closing)
+            closed = not (self._inline and _are_results(messages[index + 1 : index + 2]))
+            trace.add_reply(self._encode(text) + self._closing * closed)
             waiting = []
         return trace
 
@@ -136,7 +167,7 @@ class Chat:
     def _render(self, messages: list[Message], tools: list[Schema] | None = None) -> str:
         return str(
             self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, add_generation_prompt=True
+                messages, tools=tools or None, chat_template=self._template, tokenize=False, add_generation_prompt=True
             )
         )
 
@@ -154,10 +185,14 @@ class Chat:
             return None
         call = {"type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
         written = self._try([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        for call_format in FORMATS.values():
+        for call_format in TOOL_FORMATS:
             if any(read.name == _PROBE and read.keywords for read in call_format.parse(written).calls):
                 return call_format
         return None
+
+
+def _are_results(messages: Sequence[Message]) -> bool:
+    return bool(messages) and all(message["role"] == "tool" for message in messages)
 
 
 def _spellings(tokens: Iterable[str]) -> re.Pattern[str]:

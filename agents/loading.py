@@ -30,13 +30,13 @@ def _loading(name: str) -> Iterator[None]:
         raise InputError(f"Cannot load the model {name!r}, as a folder or from the hub: {cause}") from None
 
 
-def load_chat(name: str, call_format: str | None = None) -> Chat:
+def load_chat(name: str, call_format: str | None = None, use_template: bool | None = None) -> Chat:
     with _loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
     stop_ids = None
     with suppress(OSError):  # A model need not ship a generation config.
         stop_ids = GenerationConfig.from_pretrained(name).eos_token_id
-    return Chat(tokenizer, call_format, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
+    return Chat(tokenizer, call_format, [stop_ids] if isinstance(stop_ids, int) else stop_ids or (), use_template)
 
 
 def load_policy(name: str, device: str = "cpu", precision: str = "fp32", *, forest: bool = True) -> Policy:

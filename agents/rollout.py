@@ -15,8 +15,6 @@ from .trace import Rollout
 
 # Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
 _GRACE = 0.05
-# So many characters after a call show that they are not the start of another.
-_LOOKAHEAD = 48
 
 # An episode yields what it waits for, a reply or a call into its environment, and is sent the answer.
 Player = Generator[Request | Callable[[], Any], Any, None]
@@ -109,7 +107,7 @@ class Agent:
         if len(ids) % (1 << max(0, len(ids).bit_length() - 5)):
             return False
         end = self._overrun(ids)
-        return end is not None and len(self.chat.reply_text(ids)) - end >= _LOOKAHEAD
+        return end is not None and len(self.chat.reply_text(ids)) - end >= self.chat.call_format.lookahead
 
     def _cut(self, reply: Completion) -> Completion:
         """Drop the tokens after the calls, such as a result that the model made up."""

@@ -11,7 +11,7 @@ from toolgym.agents.forest import Forest
 from toolgym.agents.hardware import detect
 from toolgym.agents.loading import load_policy
 from toolgym.agents.trace import Trace
-from toolgym.envs.rows import read_rows
+from toolgym.envs.sources import read_rows
 from toolgym.training import grpo
 from toolgym.training.config import AlgoConfig, LearnerConfig
 from toolgym.training.learner import Learner

@@ -2,7 +2,9 @@
 
 from .base import ToolEnv
 from .errors import InputError, ToolError
-from .formats import CallFormat, get_format
+from .formats import get_format
+from .question_env import QuestionEnv
+from .replies import CallFormat
 from .scripted import play, play_reference
 from .tasks import TaskSet
 from .tools import tool
@@ -17,6 +19,7 @@ __all__ = [
     "Info",
     "InputError",
     "Message",
+    "QuestionEnv",
     "Schema",
     "Task",
     "TaskSet",

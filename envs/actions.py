@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .formats import CallFormat, Reply
 from .literals import json_call
+from .replies import CallFormat, Reply
 from .types import Action, Call, Message
 
 MAX_ACTION_CHARS = 200_000

@@ -1,8 +1,7 @@
 """`ToolEnv`: a conversation between a user's task, a model and its tools."""
 
 import copy
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,15 +10,15 @@ from .actions import read_action
 from .errors import InputError, unknown
 from .formats import get_format
 from .grading import check_task, judge_turn, replay_references
-from .rows import Row, read_rows
+from .protocols import InlineFormat
+from .rows import Row
+from .sources import Source, read_rows
 from .spaces import ActionSpace, MessagesSpace
 from .tasks import TaskList, TaskSet, parse_task
-from .types import Action, CallRecord, Info, Message, StopReason, Task
+from .tools import tools_of
+from .types import Action, Call, CallRecord, Info, Message, StopReason, Task, Turn
 from .world import World
 
-STEPS_PER_TURN = 20
-
-TaskSource = str | os.PathLike[str] | Sequence[Any] | TaskSet
 StepResult = tuple[list[Message], float, bool, bool, Info]
 
 
@@ -27,17 +26,19 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     """Subclass it, mark methods with `@tool`, and keep what they change in `self.state`.
 
     Args:
-        tasks: A file or a list of rows. Without it, the environment's own tasks.
+        tasks: A file, a Hugging Face data set or a list of rows. Without it, the environment's own tasks.
         split: Which part of the tasks to use. A file is used whole without it.
         level: The difficulty of the environment's own tasks.
-        call_format: How calls are written in text actions: `hermes`, `llama3` or `python`.
+        call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `search_r1` or `torl`.
         system_prompt: Replaces the environment's own. An empty one leaves the system message out.
-        max_steps: Steps per episode. Without it the task's own limit, or else 20 for each user turn.
+        max_steps: Steps per episode. Without it the task's own limit, or else `steps_per_turn` for each turn.
     """
 
     system_prompt = "Use the tools to do what the user asks, then reply without a call."
     # Set it if no tool ever waits. Rollouts then step the environment without threads, and repeat to the last bit.
     instant = False
+    steps_per_turn = 20
+    table_columns: Collection[str] = ()  # The columns that mark the header of a CSV file of tasks.
 
     def __init_subclass__(cls) -> None:
         # Not inherited, since a subclass may add a slow tool.
@@ -45,7 +46,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     def __init__(
         self,
-        tasks: TaskSource | None = None,
+        tasks: Source | TaskSet | None = None,
         split: str | None = None,
         level: str | None = None,
         call_format: str = "hermes",
@@ -58,6 +59,14 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self.observation_space = MessagesSpace()
         self.action_space = ActionSpace()
         self.call_format = get_format(call_format)
+        if isinstance(self.call_format, InlineFormat):
+            owner: type = type(self)
+            if list(tools_of(owner)) != [self.call_format.tool]:
+                raise InputError(
+                    f"The {call_format} format needs an environment with one tool, {self.call_format.tool}."
+                )
+            self.system_prompt = self.call_format.instruction
+        self.has_own_prompt = system_prompt is not None
         if system_prompt is not None:
             self.system_prompt = system_prompt
         self.max_steps = max_steps
@@ -74,23 +83,56 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
                 task = parse_task(row.value, str(number))
             yield row, task
 
-    def _load(self, source: TaskSource, split: str | None) -> TaskSet:
+    def check(self, task: Task) -> None:
+        """Raise `InputError` for a task that cannot be used."""
+        check_task(self, task)
+
+    def share(self, tasks: Sequence[Task]) -> Any:
+        """What all the tasks of a file have in common, whichever split they go to. It becomes `tasks.shared`."""
+        return None
+
+    def probe(self) -> dict[str, str]:
+        """Raise if a back end does not work. Return what results depend on, besides tasks and options."""
+        return {}
+
+    def prepare(self) -> None:
+        """Work out, from the task's first state, what its turns are judged against."""
+        self._expectations = replay_references(self, self.task)
+
+    def opening(self) -> list[Message]:
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        return [*system, {"role": "user", "content": self.task.turns[0].user}]
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        """The facts that end a user turn, `state_ok` among them. `reply` is None if a limit cut the turn off."""
+        return judge_turn(self, self._expectations[turn], calls, reply)
+
+    def closing_reply(self, turn: Turn) -> str:
+        """What the reference says after its calls."""
+        return f"Which {turn.missing[0]} should I use?" if turn.missing else "Done."
+
+    def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
+        """The running task's reference, one call per step. With `demonstrate`, prefer a turn's demonstration."""
+        for turn in self.task.turns:
+            for call in (turn.demonstration if demonstrate else None) or turn.reference:
+                keywords = self.bind(call) if call.positional else call.keywords
+                yield self.call_format.render([Call(call.name, keywords)])
+            yield self.closing_reply(turn)
+
+    def _load(self, source: Source | TaskSet, split: str | None) -> TaskSet:
         if isinstance(source, TaskSet):
             return source
-        if isinstance(source, str | os.PathLike):
-            rows = read_rows(source)
-        else:
-            rows = [Row(value, f"tasks[{index}]") for index, value in enumerate(source)]
         places: dict[str, str] = {}
         tasks = []
-        for row, task in self.parse_rows(rows):
+        for row, task in self.parse_rows(list(read_rows(source, self.table_columns))):
             with row.blamed():
                 if task.id in places:
                     raise InputError(f"the id {task.id!r} is already used at {places[task.id]}")
-                check_task(self, task)
+                self.check(task)
             places[task.id] = row.place
             tasks.append(task)
-        loaded = TaskList(tasks) if split is None else TaskList(tasks).split(split)
+        whole = TaskList(tasks, self.share(tasks))
+        loaded = whole if split is None else whole.split(split)
         if not loaded:
             raise InputError(f"{len(tasks)} tasks leave none for the split {split!r}." if tasks else "No usable tasks.")
         return loaded
@@ -103,17 +145,15 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         task_id = options["task_id"] if options else self.tasks.ids[self.np_random.integers(len(self.tasks))]
         self.task = self.tasks[str(task_id)]
         self.enter(self.task)
-        self._expectations = replay_references(self, self.task)
-        self._step_limit = self.max_steps or self.task.max_steps or STEPS_PER_TURN * len(self.task.turns)
+        self.prepare()
+        self._step_limit = self.max_steps or self.task.max_steps or self.steps_per_turn * len(self.task.turns)
         self._step_count = 0
         self._verdicts: list[bool] = []
         self._turn_calls: list[CallRecord] = []
         self._running = True
 
-        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        messages.append({"role": "user", "content": self.task.turns[0].user})
         schemas = [copy.deepcopy(tool.schema) for tool in self.offered.values()]
-        return messages, {"task_id": self.task.id, "tools": schemas, "user_turns": len(self.task.turns)}
+        return self.opening(), {"task_id": self.task.id, "tools": schemas, "user_turns": len(self.task.turns)}
 
     def step(self, action: Action) -> StepResult:
         info = self._open_step()
@@ -150,7 +190,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         return {"user_turn": len(self._verdicts), "user_turns": len(self.task.turns)}
 
     def _end_turn(self, reply: str | None) -> Info:
-        facts = judge_turn(self, self._expectations[len(self._verdicts)], self._turn_calls, reply)
+        facts = self.judge(len(self._verdicts), self._turn_calls, reply)
         self._verdicts.append(facts["state_ok"])
         self._turn_calls = []
         return facts

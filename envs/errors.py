@@ -10,6 +10,10 @@ class InputError(ValueError):
     """An option or a file is wrong. Commands print the message without a traceback."""
 
 
+class BackendError(RuntimeError):
+    """A retriever, a sandbox or a grader failed. The model is never scored for it."""
+
+
 class ToolError(Exception):
     """A tool raises this when a well-formed call cannot be carried out. The model reads the message."""
 

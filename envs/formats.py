@@ -2,85 +2,19 @@
 
 import json
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import unknown
-from .literals import closing, is_bracketed, json_call, python_calls
+from .literals import closing, json_call, python_calls
+from .protocols import SearchR1, ToRL
+from .replies import CallFormat
 from .types import Call
-
-_REASONING_TAG = re.compile("</?think>")
 
 _JSON_CALL = r"""\{\s*+["']name["']\s*+:\s*+["'][\w.-]*+["']\s*+,\s*+["'](?:param|arg)"""
 # What follows a call's opening bracket, and not that of "File(s) moved."
 _ARGUMENT = r"""\(\s*+(?:\w++\s*+=|[)"'\[{*\d-]|True|False|None|\Z)"""
-
-
-@dataclass
-class Reply:
-    """An assistant message, taken apart."""
-
-    text: str = ""  # What it says to the user, without reasoning.
-    calls: list[Call] = field(default_factory=list)
-    ids: list[str | None] = field(default_factory=list)  # The ids of structured calls.
-    tidy: bool = True  # False if reasoning is left open, or the message runs on past its calls.
-    overrun: int | None = None  # Where the message should have ended, if it ran on.
-
-    @property
-    def well_formed(self) -> bool:
-        return self.tidy and bool(self.calls or self.text) and not any(call.syntax_error for call in self.calls)
-
-
-class CallFormat(ABC):
-    name: str
-    instruction: str  # For models whose chat template does not teach the format.
-    opening: re.Pattern[str]  # Matches where a message's first call starts.
-    stray: re.Pattern[str]  # Matches an attempt at a call in a message that has no opening.
-
-    def parse(self, text: str) -> Reply:
-        start = self._after_reasoning(text)
-        if start is None:
-            return Reply(tidy=False)
-        visible = text[start:]
-        first = self.opening.search(visible)
-        if first is None:
-            if self.stray.search(visible):
-                return Reply(calls=[Call(syntax_error=f"it is not in the right form or place. {self.instruction}")])
-            return Reply(visible.strip())
-        calls, end = self._read_calls(visible, first.end())
-        overrun = None if end is None else start + end
-        return Reply(visible[: first.start()].strip(), calls, tidy=end is None, overrun=overrun)
-
-    def _after_reasoning(self, text: str) -> int | None:
-        """Where the visible text starts, or None while the reasoning is open. Tags in a call's arguments are data."""
-        first = self.opening.search(text)
-        position = 0
-        # Some templates open the reasoning themselves, so that only its end is in the message.
-        for tag in _REASONING_TAG.finditer(text):
-            if tag.start() < position:
-                continue
-            if first and first.start() < position:
-                first = self.opening.search(text, position)
-            if first and first.start() < tag.start():
-                # No well-formed argument starts a line, since strings escape their line breaks.
-                is_data = text[tag.start() - 1] != "\n" and is_bracketed(text, first.end(), tag.start())
-                if is_data or tag[0] == "<think>" or position:
-                    break
-            closed = text.find("</think>", tag.start())
-            if closed < 0:
-                return None
-            position = closed + len("</think>")
-        return position
-
-    @abstractmethod
-    def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
-        """The calls from `start` on, and where they end if the text runs on past them."""
-
-    @abstractmethod
-    def render(self, calls: Sequence[Call]) -> str:
-        """Calls with keyword arguments, as the model should write them."""
 
 
 def _dump(value: Any) -> str:
@@ -182,7 +116,8 @@ class Pythonic(_Bracketed):
         return "[" + ", ".join(f"{call.name}({keywords(call)})" for call in calls) + "]"
 
 
-FORMATS: dict[str, CallFormat] = {form.name: form for form in (Hermes(), Llama3(), Pythonic())}
+TOOL_FORMATS = (Hermes(), Llama3(), Pythonic())  # Those that can call any tool.
+FORMATS: dict[str, CallFormat] = {form.name: form for form in (*TOOL_FORMATS, SearchR1(), ToRL())}
 
 
 def get_format(name: str) -> CallFormat:

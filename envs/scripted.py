@@ -1,9 +1,9 @@
 """Episodes that are played from a script, with no model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from .base import ToolEnv
-from .types import Action, Call, Episode
+from .types import Action, Episode
 
 
 def play(env: ToolEnv, task_id: str, actions: Iterable[Action]) -> Episode:
@@ -20,13 +20,4 @@ def play(env: ToolEnv, task_id: str, actions: Iterable[Action]) -> Episode:
 
 
 def play_reference(env: ToolEnv, task_id: str, *, demonstrate: bool = False) -> Episode:
-    """Play a task's reference, one call per step. With `demonstrate`, prefer a turn's demonstration."""
-
-    def actions() -> Iterator[Action]:
-        for turn in env.task.turns:
-            for call in (turn.demonstration if demonstrate else None) or turn.reference:
-                keywords = env.bind(call) if call.positional else call.keywords
-                yield env.call_format.render([Call(call.name, keywords)])
-            yield f"Which {turn.missing[0]} should I use?" if turn.missing else "Done."
-
-    return play(env, task_id, actions())
+    return play(env, task_id, env.reference_actions(demonstrate=demonstrate))

@@ -1,10 +1,13 @@
 """Sets of tasks, and tasks as people write them."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import json
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -21,6 +24,7 @@ class TaskSet(ABC):
     """Checked tasks by id, in a fixed order. Environments can share one."""
 
     ids: list[str]
+    shared: Any = None  # What the tasks have in common, such as a corpus.
 
     @abstractmethod
     def __getitem__(self, task_id: str) -> Task: ...
@@ -38,6 +42,19 @@ class TaskSet(ABC):
     def fingerprint(self) -> str:
         return fingerprint(self.sample())
 
+    def draw(self, seed: str, start: int, count: int) -> list[str]:
+        return [self.ids[index] for index in draws(len(self), seed, start, count)]
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffled(size: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(size), size)
+
+
+def draws(size: int, seed: str, start: int, count: int) -> list[int]:
+    """A stretch of an endless run of shuffled epochs. It has no state, so a resumed run meets the same order."""
+    return [_shuffled(size, f"{seed}/{index // size}")[index % size] for index in range(start, start + count)]
+
 
 def fingerprint(items: Iterable[object]) -> str:
     def encode(value: Any) -> Any:
@@ -49,8 +66,40 @@ def fingerprint(items: Iterable[object]) -> str:
     return digest.hexdigest()[:16]
 
 
+class SeededTasks(TaskSet):
+    """A task depends on its id alone, and is made when it is asked for."""
+
+    splits: Collection[str] = ("train", "validation", "test")
+    levels: Collection[str]
+    sample_size = 32
+
+    def __init__(self, split: str, level: str) -> None:
+        if split not in self.splits:
+            raise unknown("split", split, self.splits)
+        if level not in self.levels:
+            raise unknown("level", level, self.levels)
+        self.split, self.level = split, level
+        self.ids = [f"{level}-{split}-{index}" for index in range(20_000 if split == "train" else 500)]
+        self._known = frozenset(self.ids)
+        self._sample: list[Task] = []
+
+    @abstractmethod
+    def make(self, task_id: str) -> Task: ...
+
+    def __getitem__(self, task_id: str) -> Task:
+        if task_id not in self._known:
+            raise InputError(f"No task has the id {task_id!r}. Ids run from {self.ids[0]} to {self.ids[-1]}.")
+        index = int(task_id.rpartition("-")[2])
+        return self._sample[index] if index < len(self._sample) else self.make(task_id)
+
+    def sample(self) -> Iterable[Task]:
+        self._sample = self._sample or list(itertools.islice(self, self.sample_size))
+        return self._sample
+
+
 class TaskList(TaskSet):
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self, tasks: Iterable[Task], shared: Any = None) -> None:
+        self.shared = shared
         self._tasks = {task.id: task for task in tasks}
         self.ids = list(self._tasks)
 
@@ -67,8 +116,11 @@ class TaskList(TaskSet):
         parts = {"train": ranked[held_out:], "validation": ranked[test:held_out], "test": ranked[:test]}
         if name not in parts:
             raise unknown("split of a task file", name, parts)
-        chosen = set(parts[name])
-        return TaskList(task for task in self if task.id in chosen)
+        return self.only(parts[name])
+
+    def only(self, task_ids: Iterable[str]) -> "TaskList":
+        chosen = set(task_ids)
+        return TaskList((task for task in self if task.id in chosen), self.shared)
 
 
 _TEXT = TypeAdapter(str)

@@ -40,6 +40,10 @@ class World:
         """A call's result, without what may differ between two right routes."""
         return call["name"], call["output"]
 
+    def error_result(self, error: Exception) -> Any:
+        """What the model reads when its call fails."""
+        return {"error": str(error)}
+
     def enter(self, task: Task) -> None:
         owner: type = type(self)
         tools = tools_of(owner)
@@ -76,7 +80,7 @@ class World:
         except (BadCall, ToolError) as error:
             self.restore(before)
             record["error"] = error.kind if isinstance(error, BadCall) else "execution"
-            result = {"error": str(error)}
+            result = self.error_result(error)
         else:
             record["changed_state"] = bool(self.goal_state(self.snapshot()) != self.goal_state(before))
         if not isinstance(result, str):

@@ -28,10 +28,14 @@ def choose_defaults(config: RunConfig) -> tuple[Hardware, Chat]:
     config.sampling.concurrency = config.sampling.concurrency or hardware.concurrency
     logger.info("Model: %s, in %s on %s", config.model, config.precision, hardware.description)
 
-    chat = load_chat(config.model, config.env.call_format)
-    config.env.call_format = chat.call_format.name
+    chat = load_chat(config.model, config.env.call_format, config.chat_template)
+    config.chat_template = chat.uses_template
+    for env in (config.env, *config.env.parts.values()):
+        env.call_format = chat.call_format.name
     describer = "its chat template" if chat.template_has_tools else "toolgym, in the system message"
     logger.info("Calls: %s format; tools described by %s", chat.call_format.name, describer)
+    if not chat.uses_template:
+        logger.info("The prompt is plain text, with no chat template.")
     return hardware, chat
 
 

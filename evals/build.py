@@ -1,22 +1,28 @@
 """From options to environments and rewards. Nothing here loads a model, so bad input is refused quickly."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import gymnasium
 from hydra.utils import get_method
 
 from ..envs import InputError, TaskSet, ToolEnv, play_reference
+from ..envs.mixture import MixedEnv, MixedTasks
 from ..rewards import Reward
-from .config import EnvConfig, RewardConfig
+from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
 
 logger = logging.getLogger(__name__)
 
+_KEYWORDS = [option.name for option in fields(EnvOptions) if option.name not in ("id", "options")]
+# What the parts of a mix take from it, unless they have their own.
+_INHERITED = ("split", "level", "call_format", "system_prompt", "max_steps")
 
-def make_env(config: EnvConfig, **changes: Any) -> ToolEnv:
-    names = ("tasks", "split", "level", "call_format", "system_prompt", "max_steps")
-    keywords = {name: getattr(config, name) for name in names} | config.options | changes
+
+def make_env(config: EnvOptions, **changes: Any) -> ToolEnv:
+    keywords: dict[str, Any] = {name: getattr(config, name) for name in _KEYWORDS}
+    keywords |= {"columns": config.columns or None} | config.options | changes
     try:
         env = gymnasium.make(config.id, **{name: value for name, value in keywords.items() if value is not None})
     except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
@@ -26,7 +32,7 @@ def make_env(config: EnvConfig, **changes: Any) -> ToolEnv:
     return env.unwrapped
 
 
-def load_tasks(config: EnvConfig, **changes: Any) -> TaskSet:
+def load_tasks(config: EnvOptions, **changes: Any) -> TaskSet:
     env = make_env(config, **changes)
     env.close()
     return env.tasks
@@ -36,11 +42,55 @@ def load_tasks(config: EnvConfig, **changes: Any) -> TaskSet:
 class Suite:
     """Some tasks, and a maker of environments that share them."""
 
-    config: EnvConfig
+    config: EnvOptions
     tasks: TaskSet
+    changes: Mapping[str, Any] = field(default_factory=dict)  # Keywords that differ from the options.
+    parts: Mapping[str, "Suite"] = field(default_factory=dict)
 
     def make_env(self) -> ToolEnv:
-        return make_env(self.config, tasks=self.tasks)
+        if isinstance(self.tasks, MixedTasks):
+            return MixedEnv(self.tasks, {name: part.make_env for name, part in self.parts.items()})
+        return make_env(self.config, tasks=self.tasks, **self.changes)
+
+    def probe(self) -> dict[str, str]:
+        with self.make_env() as env:
+            record = env.probe()
+        return record
+
+
+def parts_of(config: EnvConfig) -> dict[str, PartConfig]:
+    """The parts of a mix that have a weight, with the options that they take from it. Empty if it is no mix."""
+    if not config.parts:
+        return {}
+    for option in (name for name in (*_KEYWORDS, "options") if name not in _INHERITED and getattr(config, name)):
+        raise InputError(f"In a mix, {option} belongs to a part: env.parts.NAME.{option}")
+    for name, part in config.parts.items():
+        if "/" in name:
+            raise InputError(f"The name of a part cannot hold a slash: {name!r}")
+        if part.call_format not in (None, config.call_format):
+            raise InputError("All the parts of a mix use one call format: set env.call_format.")
+        for option in (option for option in _INHERITED if getattr(part, option) is None):
+            setattr(part, option, getattr(config, option))
+    if not any(part.weight for part in config.parts.values()):
+        raise InputError("Every part of the mix has the weight 0.")
+    return {name: part for name, part in config.parts.items() if part.weight}
+
+
+def mix(config: EnvConfig, parts: Mapping[str, Suite]) -> Suite:
+    weights = {name: config.parts[name].weight for name in parts}
+    return Suite(config, MixedTasks({name: part.tasks for name, part in parts.items()}, weights), parts=parts)
+
+
+def load_held_out(config: EnvConfig) -> Suite:
+    """What an evaluation runs by default: the whole of a file, or the `test` split of generated tasks."""
+
+    def load(own: EnvOptions) -> Suite:
+        if own.tasks is None:
+            own.split = own.split or "test"
+        return Suite(own, load_tasks(own))
+
+    parts = parts_of(config)
+    return mix(config, {name: load(part) for name, part in parts.items()}) if parts else load(config)
 
 
 def make_reward(config: RewardConfig, suite: Suite) -> Reward:

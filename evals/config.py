@@ -14,7 +14,7 @@ class Options:
 
 
 @dataclass
-class EnvConfig(Options):
+class EnvOptions(Options):
     id: str = "???"
     tasks: str | None = None
     split: str | None = None
@@ -22,7 +22,21 @@ class EnvConfig(Options):
     call_format: str | None = None
     system_prompt: str | None = None
     max_steps: PositiveInt | None = None
+    corpus: str | None = None
+    retriever: str | None = None
+    sandbox: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # Further keywords for the environment.
+
+
+@dataclass
+class PartConfig(EnvOptions):
+    weight: NonNegativeFloat = 1.0
+
+
+@dataclass
+class EnvConfig(EnvOptions):
+    parts: dict[str, PartConfig] = field(default_factory=dict)  # The environments of a mix, by name.
 
 
 @dataclass
@@ -50,6 +64,7 @@ class RunConfig(Options):
     reward: RewardConfig = field(default_factory=RewardConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     model: str | None = None
+    chat_template: bool | None = None
     device: str | None = None
     precision: Annotated[str, Field(pattern="^(fp32|bf16)$")] | None = None
     seed: int = 0

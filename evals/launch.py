@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from ..envs import InputError
-from ..envs.errors import explain, unknown
+from ..envs.errors import BackendError, explain, unknown
 from .config import RunConfig
 from .display import ConsoleHandler
 from .metrics import RunError
@@ -47,7 +47,7 @@ def _refuse_typos(schema: type[RunConfig], arguments: list[str]) -> None:
     """Hydra would advise adding the mistyped option with "+"."""
     plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
     names = list(option_names(plain))
-    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.")
+    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.", "env.columns.", "env.parts.")
     if not any(argument.startswith(("-c", "--config")) for argument in arguments):
         for name in (argument.partition("=")[0] for argument in arguments if "=" in argument):
             if name[:1].isalpha() and name not in names and not name.startswith(open_ended):
@@ -62,7 +62,7 @@ def launch(config_name: str, schema: type[Config], job: Callable[[Config], None]
             if config.out and settings.mode == RunMode.MULTIRUN:
                 config.out = str(Path(config.out, str(settings.job.num)))
             job(config)
-        except (InputError, RunError) as error:
+        except (InputError, RunError, BackendError) as error:
             _fail(error)
         except KeyboardInterrupt:
             sys.exit(130)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import get_args
 
@@ -43,6 +43,8 @@ def measure(episodes: Sequence[Episode], scores: Sequence[Score | None]) -> dict
     errors = Counter(call["error"] for episode in played for call in episode.calls)
     stops = Counter(episode.steps[-1]["stop_reason"] for episode in played)
     terms = dict.fromkeys(name for score in scored for name in score.terms)
+    reported = [episode.steps[-1].get("metrics", {}) for episode in played]
+    names = dict.fromkeys(name for own in reported for name in own)
     return {
         "success": fmean(episode.success for episode in played),
         "episodes": len(played),
@@ -50,6 +52,17 @@ def measure(episodes: Sequence[Episode], scores: Sequence[Score | None]) -> dict
         "calls": errors.total() / len(played),
         "reward": fmean(score.total for score in scored),
         **{f"rewards/{name}": fmean(s.terms[name] for s in scored if name in s.terms) for name in terms},
+        **{f"metrics/{name}": fmean(own[name] for own in reported if name in own) for name in names},
         **{f"errors/{kind}": errors[kind] / len(played) for kind in get_args(ErrorKind)},
         **{f"stops/{reason}": stops[reason] / len(played) for reason in get_args(StopReason)},
     }
+
+
+def own_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Those that the environment reported, such as F1."""
+    return {name.removeprefix("metrics/"): value for name, value in metrics.items() if name.startswith("metrics/")}
+
+
+def headline(metrics: Mapping[str, float]) -> str:
+    others = "".join(f", {name} {value:.3g}" for name, value in own_metrics(metrics).items())
+    return f"{metrics['success']:.1%} of {metrics['episodes']} tasks{others}"

@@ -7,9 +7,10 @@ from typing import Any
 from toolgym.agents.trace import Rollout
 from toolgym.envs import play_reference
 from toolgym.envs.tasks import fingerprint
-from toolgym.evals.build import Suite, load_tasks, make_reward
+from toolgym.evals.build import Suite, load_held_out, make_reward
 from toolgym.evals.config import EvalConfig
 from toolgym.evals.launch import launch
+from toolgym.evals.metrics import headline
 from toolgym.evals.run_folder import RunFolder, refuse_if_used
 
 logger = logging.getLogger("toolgym.evals")
@@ -17,13 +18,12 @@ logger = logging.getLogger("toolgym.evals")
 
 def evaluate(config: EvalConfig) -> None:
     refuse_if_used(config.out)
-    if config.env.tasks is None:
-        config.env.split = config.env.split or "test"
-    suite = Suite(config.env, load_tasks(config.env))
+    suite = load_held_out(config.env)
     reward = make_reward(config.reward, suite)
     task_ids = suite.tasks.ids[: config.limit]
 
     about: dict[str, Any] = {"agent": config.agent, "tasks_hash": fingerprint(suite.tasks[i] for i in task_ids)}
+    about |= suite.probe()
     if config.agent == "reference":
         play = partial(_play_references, suite, task_ids)
     else:
@@ -41,9 +41,7 @@ def evaluate(config: EvalConfig) -> None:
         folder.write_config(config)
         metrics = folder.record_evaluation("eval", 0, play(), reward)
         folder.write_summary(metrics | about)
-    logger.info(
-        "Success: %.1f%% of %d tasks. Results are in %s", 100 * metrics["success"], metrics["episodes"], folder.path
-    )
+    logger.info("Success: %s. Results are in %s", headline(metrics), folder.path)
 
 
 def _play_references(suite: Suite, task_ids: list[str]) -> list[Rollout]:

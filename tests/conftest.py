@@ -33,3 +33,30 @@ def model_folder(tmp_path_factory):
     tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """No test writes to the user's own cache."""
+    os.environ["TOOLGYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    return Path(os.environ["TOOLGYM_CACHE"])
+
+
+@pytest.fixture(scope="session")
+def pyserini():
+    if not os.environ.get("TOOLGYM_PYSERINI_PYTHON"):
+        pytest.skip("set TOOLGYM_PYSERINI_PYTHON to a python that has Pyserini and Java 21 (see .ci/backends)")
+    return os.environ["TOOLGYM_PYSERINI_PYTHON"]
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """A Docker client. The default image is built as for a user, but on a base that needs no network."""
+    if not os.environ.get("TOOLGYM_DOCKER_BASE"):
+        pytest.skip("start a Docker engine, and set TOOLGYM_DOCKER_BASE to an image with pip (see .ci/backends)")
+    import docker
+
+    from toolgym.envs.python import containers
+
+    containers.BASE_IMAGE = os.environ["TOOLGYM_DOCKER_BASE"]
+    return docker.from_env()

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolgym.envs import Call, get_format
-from toolgym.envs.formats import FORMATS
+from toolgym.envs.formats import TOOL_FORMATS
 
 MKDIR = task(["mkdir(dir_name='a')"])
-every_format = pytest.mark.parametrize("name", FORMATS)
+every_format = pytest.mark.parametrize("name", [form.name for form in TOOL_FORMATS])
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool_response>", "<think>", "</think>", "\n", '"', "'", "\\", "[", "]"]
 FRAGMENTS += ["{", "}", "(", ")", '{"name": "mkdir"', ', "arguments": ', "[rm(", "file_name=", '"f"', "1e999", " "]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=14).map("".join)

@@ -8,7 +8,7 @@ import pytest
 
 from toolgym.envs import play, play_reference
 from toolgym.envs.filesystem import FilesystemEnv
-from toolgym.envs.filesystem.generator import LEVELS, SPLIT_SIZES, GeneratedTasks
+from toolgym.envs.filesystem.generator import LEVELS, GeneratedTasks
 from toolgym.envs.filesystem.goals import GOALS
 from toolgym.envs.filesystem.scene import vocabulary
 from toolgym.rewards import PRESETS
@@ -19,7 +19,7 @@ def first(split, level, count=300):
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("split", SPLIT_SIZES)
+@pytest.mark.parametrize("split", GeneratedTasks.splits)
 def test_references_pass_and_doing_nothing_or_parroting_fails(split, level):
     env = FilesystemEnv(split=split, level=level)
     for task in first(split, level, 60):

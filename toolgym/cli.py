@@ -4,13 +4,13 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = {"train": "toolgym.training.run", "eval": "toolgym.evals.run"}
+COMMANDS = {"train": "toolgym.training.run", "eval": "toolgym.evals.run", "index": "toolgym.envs.search.command"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="toolgym", description="Train and evaluate models that use tools.")
     parser.add_argument("command", choices=COMMANDS)
-    parser.add_argument("options", nargs=argparse.REMAINDER, help="key=value; `toolgym COMMAND --help` lists them")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="`toolgym COMMAND --help` lists them")
     arguments = parser.parse_args()
     sys.argv = [f"toolgym {arguments.command}", *arguments.options]
     importlib.import_module(COMMANDS[arguments.command]).main()

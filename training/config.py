@@ -30,7 +30,7 @@ class AlgoConfig(Options):
 class WarmupConfig(Options):
     episodes: NonNegativeInt | None = None
     transcripts: str | None = None
-    batch_size: PositiveInt = 4
+    batch_size: PositiveInt | None = None
     lr: NonNegativeFloat | None = None
 
 

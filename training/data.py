@@ -1,17 +1,24 @@
-"""The tasks and transcripts of a run, and the order in which they are met."""
+"""The tasks and transcripts of a run."""
 
-import functools
 import logging
-import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..envs import InputError, TaskSet
+from ..envs import InputError, Task, TaskSet
 from ..envs.tasks import TaskList, fingerprint
-from ..evals.build import Suite, load_tasks
-from .config import TrainConfig
+from ..evals.build import Suite, load_tasks, mix, parts_of
+from ..evals.config import EnvOptions
+from .config import HeldOutConfig, TrainConfig
 from .transcripts import Transcript, read_transcripts
 
 logger = logging.getLogger(__name__)
+
+
+class Suites(NamedTuple):
+    train: Suite
+    validation: Suite
+    test: Suite
+    demonstrations: Suite  # Tasks with a route that the warm-up can show.
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Data:
     train: Suite
     validation: Suite
     test: Suite
+    demonstrations: Suite
     transcripts: list[Transcript]
 
     def hashes(self, config: TrainConfig) -> dict[str, str]:
@@ -27,14 +35,32 @@ class Data:
             "tasks_hash": fingerprint(tested),
             "train_tasks_hash": self.train.tasks.fingerprint(),
             "transcripts_hash": fingerprint(transcript.row.value for transcript in self.transcripts),
+            **self.test.probe(),
+            **{f"train_{name}": value for name, value in self.train.probe().items()},
         }
 
 
 def load_data(config: TrainConfig) -> Data:
-    def load(tasks: str | None, split: str | None) -> TaskSet:
-        return load_tasks(config.env, tasks=tasks, split=split)
+    if parts := parts_of(config.env):
+        if config.eval.tasks:
+            raise InputError("A mix holds out some of each part's own tasks, so leave eval.tasks= out.")
+        loaded = [_load_suites(part, config.eval) for part in parts.values()]
+        suites = Suites(*(mix(config.env, dict(zip(parts, same, strict=True))) for same in zip(*loaded, strict=True)))
+    else:
+        suites = _load_suites(config.env, config.eval)
+    train, test = suites.train.tasks, suites.test.tasks
+    logger.info("Tasks: %d to train on, %d held out for testing", len(train), min(len(test), config.eval.limit))
+    if not test:
+        logger.warning("No task can be held out, so no success is reported. Add tasks, or give eval.tasks=FILE.")
+    else:
+        suites.test.probe()
+    return Data(*suites, read_transcripts(config.warmup.transcripts) if config.warmup.transcripts else [])
 
-    own, held_out = config.env, config.eval
+
+def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
+    def load(tasks: str | None, split: str | None) -> TaskSet:
+        return load_tasks(own, tasks=tasks, split=split)
+
     train_split, test_split = own.split or "train", held_out.split or "test"
     if not held_out.tasks and train_split == test_split:
         raise InputError(f"Training and testing would both use the split {train_split!r}.")
@@ -49,38 +75,40 @@ def load_data(config: TrainConfig) -> Data:
         validation = whole.split("validation")
         if held_out.tasks:
             test = load(held_out.tasks, held_out.split)
-            kept_back = set(validation.ids)
-            train = whole.split(own.split) if own.split else TaskList(t for t in whole if t.id not in kept_back)
+            train = whole.split(own.split) if own.split else whole.only(set(whole.ids) - set(validation.ids))
         else:
             train, test = whole.split(train_split), whole.split(test_split)
         train = _without_twins(train, test)
     if not train:
         raise InputError("No task is left to train on.")
-    logger.info("Tasks: %d to train on, %d held out for testing", len(train), min(len(test), held_out.limit))
-    if not test:
-        logger.warning("No task can be held out, so no success is reported. Add tasks, or give eval.tasks=FILE.")
-    transcripts = read_transcripts(config.warmup.transcripts) if config.warmup.transcripts else []
-    return Data(Suite(own, train), Suite(own, validation), Suite(own, test), transcripts)
+    return Suites(Suite(own, train), Suite(own, validation), Suite(own, test), _demonstrations(own, train))
 
 
-def _without_twins(train: TaskSet, test: TaskSet) -> TaskSet:
+def _without_twins(train: TaskList, test: TaskSet) -> TaskList:
     """Training on a test task under another id would inflate the held-out figure."""
 
-    def contents(tasks: TaskSet) -> dict[str, str]:
-        return {task.id: repr(([turn.user for turn in task.turns], task.setup)) for task in tasks}
+    def content(task: Task) -> str:
+        # A question is the same one whichever passages come with it.
+        return repr(([turn.user for turn in task.turns], "answers" in task.setup or task.setup))
 
-    tested = set(contents(test).values())
-    twins = {task_id: None for task_id, content in contents(train).items() if content in tested}
+    tested = set(map(content, test))
+    twins = [task.id for task in train if content(task) in tested]
     if twins:
-        logger.warning("Left out of training, as they equal a test task: %s", ", ".join(twins))
-    return TaskList(task for task in train if task.id not in twins)
+        named = ", ".join(twins[:20]) + f" and {len(twins) - 20} more" * (len(twins) > 20)
+        logger.warning("Left out of training, as they equal a test task: %s", named)
+    return train.only(set(train.ids) - set(twins))
 
 
-@functools.lru_cache(maxsize=2)
-def _shuffled(size: int, seed: str) -> list[int]:
-    return random.Random(seed).sample(range(size), size)
-
-
-def draws(size: int, seed: str, start: int, count: int) -> list[int]:
-    """A stretch of an endless run of shuffled epochs. It has no state, so a resumed run meets the same order."""
-    return [_shuffled(size, f"{seed}/{index // size}")[index % size] for index in range(start, start + count)]
+def _demonstrations(own: EnvOptions, train: TaskSet) -> Suite:
+    """Questions from a file have answers but no calls. A model then learns to call on the environment's own tasks."""
+    sample = list(train.sample())
+    shown = [task for task in sample if any(turn.reference or turn.missing for turn in task.turns)]
+    if len(shown) == len(sample):
+        return Suite(own, train)
+    if not shown and own.tasks and "answers" in sample[0].setup:
+        generated = dict.fromkeys(("corpus", "retriever"))
+        try:
+            return Suite(own, load_tasks(own, tasks=None, split="train", **generated), generated)
+        except InputError:
+            logger.info("The environment has no tasks of its own to warm up on.")
+    return Suite(own, TaskList(shown, train.shared))

@@ -34,7 +34,7 @@ def train(config: TrainConfig) -> None:
     # A run may be resumed from another working directory.
     for section, name in (
         (config, "model"),
-        (config.env, "tasks"),
+        *((env, name) for env in (config.env, *config.env.parts.values()) for name in ("tasks", "corpus")),
         (config.eval, "tasks"),
         (config.warmup, "transcripts"),
     ):

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from ..agents.hardware import Hardware
 from ..agents.loading import load_policy, revision_of
 from ..agents.policy import Policy
 from ..envs import InputError
 from ..evals.actor import choose_defaults
 from ..evals.run_folder import RunFolder
 from ..rewards import Reward
+from . import recipes
 from .checkpoints import Checkpoints, Progress
 from .config import TrainConfig
 from .data import Data
@@ -21,15 +21,13 @@ logger = logging.getLogger(__name__)
 
 
 def start(config: TrainConfig, data: Data, reward: Reward) -> None:
-    reply_tokens = config.sampling.max_new_tokens
+    asked = config.sampling.max_new_tokens
     hardware, chat = choose_defaults(config)
-    if reply_tokens is None and hardware.device == "cpu" and config.env.tasks is None and not chat.template_has_tools:
-        # Room for any call of a generated task. More would only let an untrained model ramble for minutes.
-        config.sampling.max_new_tokens = 64
-    _choose_training_defaults(config, hardware)
+    config.sampling.max_new_tokens = asked or recipes.reply_tokens(config, chat) or config.sampling.max_new_tokens
+    recipes.fill_in(config, hardware)
     assert config.model and config.steps is not None
     if config.dry_run:
-        print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).example(0))
+        print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).first())
         return
 
     def fresh(model: str) -> Trainer:
@@ -53,7 +51,7 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
         state = stored[-1]
         if not data.hashes(config).items() <= state.provenance.items():
             raise InputError(
-                f"The tasks or transcripts have changed since {folder.path} began, so it cannot be continued."
+                f"The tasks, corpus or transcripts have changed since {folder.path} began, so it cannot be continued."
             )
         if config.steps < state.step:
             raise InputError(f"{folder.path} is already at step {state.step}, past steps={config.steps}.")
@@ -80,23 +78,3 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
 def _load(config: TrainConfig, model: str | Path) -> Policy:
     assert config.device and config.precision
     return load_policy(str(model), config.device, config.precision, forest=config.learner.forest)
-
-
-def _choose_training_defaults(config: TrainConfig, hardware: Hardware) -> None:
-    algo, on_cpu = config.algo, hardware.device == "cpu"
-    config.learner.micro_batch_tokens = config.learner.micro_batch_tokens or hardware.micro_batch_tokens
-    algo.tasks_per_step = algo.tasks_per_step or (12 if on_cpu else 32)
-    algo.group_size = algo.group_size or (4 if on_cpu else 8)
-    algo.groups_per_update = algo.groups_per_update or (3 if on_cpu else 16)
-    default_steps = 7 if on_cpu else 100
-    config.steps = default_steps if config.steps is None else config.steps
-    # A short run is the start of a default one, so that extending it gives the same result.
-    algo.decay_steps = algo.decay_steps or max(config.steps, default_steps)
-    if algo.lr is None:
-        algo.lr = 3e-5 if on_cpu else 2e-6
-    if config.warmup.lr is None:
-        config.warmup.lr = 4e-4 if on_cpu else 2e-5
-    logger.info(
-        "GRPO: %d steps of %d tasks x %d episodes, at a rate of %g",
-        *(config.steps, algo.tasks_per_step, algo.group_size, algo.lr),
-    )

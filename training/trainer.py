@@ -13,17 +13,18 @@ from ..envs import InputError
 from ..evals.actor import Actor
 from ..evals.build import Suite
 from ..evals.display import conversation, progress
-from ..evals.metrics import Outage, measure, score_all
+from ..evals.metrics import Outage, headline, measure, own_metrics, score_all
 from ..evals.run_folder import RunFolder
 from ..rewards import Reward
 from . import estimators, grpo
 from .checkpoints import Checkpoints, Progress, new_folder, save_model
 from .config import TrainConfig
-from .data import Data, draws
+from .data import Data
 from .interrupts import interruptible, uninterrupted
 from .learner import Learner
+from .recipes import recipe_for
 from .report import print_results
-from .warmup import DEFAULT_EPISODES, Warmup
+from .warmup import Warmup
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +76,10 @@ class Trainer:
         trials = self._evaluate(self.data.train, 8, "Trying the model's calls")
         working = sum(any(not call["error"] for call in trial.episode.calls) for trial in trials)
         needed = working <= len(trials) / 2
-        verdict = f"it is warmed up on {DEFAULT_EPISODES} references" if needed else "it needs no warm-up"
+        episodes = recipe_for(self.config).warmup_episodes
+        verdict = f"it is warmed up on {episodes} references" if needed else "it needs no warm-up"
         logger.info("The model made a working call on %d of %d training tasks, so %s.", working, len(trials), verdict)
-        return DEFAULT_EPISODES if needed else 0
+        return episodes if needed else 0
 
     def _warm_up(self) -> None:
         state, episodes = self.state, self.state.warmup_episodes or 0
@@ -137,11 +139,10 @@ class Trainer:
         algo, step, size = self.config.algo, self.state.step, self.config.algo.group_size
         assert algo.tasks_per_step and size
         started = time.perf_counter()
-        task_ids = self.data.train.tasks.ids
-        drawn = draws(len(task_ids), f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
+        drawn = self.data.train.tasks.draw(f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
         jobs = [
-            Job(task_ids[task], f"{self.config.seed}/{step}/{group}/{sample}")
-            for group, task in enumerate(drawn)
+            Job(task_id, f"{self.config.seed}/{step}/{group}/{sample}")
+            for group, task_id in enumerate(drawn)
             for sample in range(size)
         ]
         rollouts = self.actor.play(self.data.train, jobs, algo.temperature)
@@ -219,7 +220,8 @@ class Trainer:
         metrics = self.folder.record_evaluation(phase, self.state.step, rollouts, self.reward, suffix)
         if phase != "validation":
             self.state.results[f"failures_{phase}"] = metrics["failures"]
-        logger.info("Held-out success, %s: %.0f%% of %d tasks", phase, 100 * metrics["success"], metrics["episodes"])
+            self.state.results |= {f"{name}_{phase}": value for name, value in own_metrics(metrics).items()}
+        logger.info("Held-out success, %s: %s", phase, headline(metrics))
         return metrics["success"]
 
     def _save(self) -> None:

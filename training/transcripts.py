@@ -6,9 +6,10 @@ from typing import Any
 from ..envs import Call, CallFormat, InputError, Message, Schema
 from ..envs.actions import content_text
 from ..envs.errors import unknown
-from ..envs.formats import FORMATS
+from ..envs.formats import TOOL_FORMATS
 from ..envs.literals import json_call
-from ..envs.rows import Row, fields_of, read_rows
+from ..envs.rows import Row, fields_of
+from ..envs.sources import read_rows
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
@@ -27,7 +28,7 @@ class Transcript:
 def _written(message: Message, calls: list[Call], call_format: CallFormat) -> Message:
     text = message["content"]
     if message["role"] == "assistant" and not calls:
-        readings = (form.parse(text) for form in (call_format, *FORMATS.values()))
+        readings = (form.parse(text) for form in (call_format, *TOOL_FORMATS))
         found = next(((rank, reply) for rank, reply in enumerate(readings) if reply.calls and reply.well_formed), None)
         if found and found[0] > 0:
             text, calls = found[1].text, found[1].calls

@@ -3,11 +3,10 @@
 import itertools
 import random
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import InputError, unknown
-from ..tasks import TaskSet
+from ..tasks import SeededTasks
 from ..types import Task, Turn
 from .goals import GOALS, Goal
 from .questions import QUESTIONS
@@ -33,7 +32,6 @@ LEVELS = {
     "hard": Level((3, 5), (1, 3), (7, 12)),
     "mixed": Level((1, 5), (1, 3), (1, 12)),
 }
-SPLIT_SIZES = {"train": 20_000, "validation": 500, "test": 500, "challenge": 500}
 
 _PLACES = ("in the folder {}, ", "go into {} and ", "inside {}, ", "working in the {} directory, ")
 _JOINTS = (", then ", ". Then ", ". After that, ", ". With that done, ")
@@ -45,32 +43,20 @@ def is_held_out(first: str, second: str) -> bool:
     return zlib.crc32(f"{first} {second}".encode()) % 5 == 0
 
 
-class GeneratedTasks(TaskSet):
-    """A task depends on its id alone, and is made when it is asked for."""
+class GeneratedTasks(SeededTasks):
+    splits = (*SeededTasks.splits, "challenge")
+    levels = LEVELS
+    sample_size = 500
 
-    def __init__(self, split: str, level: str) -> None:
-        if split not in SPLIT_SIZES:
-            raise unknown("split", split, SPLIT_SIZES)
-        if level not in LEVELS:
-            raise unknown("level", level, LEVELS)
-        self._split, self._level = split, LEVELS[level]
-        self.ids = [f"{level}-{split}-{index}" for index in range(SPLIT_SIZES[split])]
-        self._known = frozenset(self.ids)
-
-    def __getitem__(self, task_id: str) -> Task:
+    def make(self, task_id: str) -> Task:
         return self.compose(task_id)[0]
-
-    def sample(self) -> Iterable[Task]:
-        return itertools.islice(self, 500)
 
     def compose(self, task_id: str) -> tuple[Task, list[list[str]]]:
         """The task, and the names of the goals in each of its requests."""
-        if task_id not in self._known:
-            raise InputError(f"No task has the id {task_id!r}. Ids run from {self.ids[0]} to {self.ids[-1]}.")
-        rng, level = random.Random(task_id), self._level
+        rng, level = random.Random(task_id), LEVELS[self.level]
         turn_count = rng.randint(*level.turns)
         while True:
-            draft = _Draft(Scene(rng, self._split), level, unseen=self._split == "challenge")
+            draft = _Draft(Scene(rng, self.split), level, unseen=self.split == "challenge")
             task = draft.write(task_id, turn_count)
             calls = sum(len(turn.reference) for turn in task.turns)
             held_out = any(is_held_out(*pair) for names in draft.goals for pair in itertools.pairwise(names))

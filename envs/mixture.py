@@ -1,0 +1,81 @@
+"""Several environments as one, for a run that mixes them. A task's id starts with the name of its part."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from .base import StepResult, ToolEnv
+from .tasks import TaskSet
+from .types import Action, Info, Message, Task
+
+
+class MixedTasks(TaskSet):
+    """The parts take turns in `ids`, so that the first tasks hold as many of each. Only `draw` heeds the weights."""
+
+    def __init__(self, parts: Mapping[str, TaskSet], weights: Mapping[str, float]) -> None:
+        self.parts = {name: tasks for name, tasks in parts.items() if tasks}
+        self._weights = {name: Fraction(weights[name]) for name in self.parts}
+        named = ([f"{name}/{task_id}" for task_id in tasks.ids] for name, tasks in self.parts.items())
+        self.ids = [task_id for row in itertools.zip_longest(*named) for task_id in row if task_id]
+
+    def __getitem__(self, task_id: str) -> Task:
+        name, _, own_id = task_id.partition("/")
+        return replace(self.parts[name][own_id], id=task_id)
+
+    def sample(self) -> Iterable[Task]:
+        return (replace(task, id=f"{name}/{task.id}") for name, tasks in self.parts.items() for task in tasks.sample())
+
+    def draw(self, seed: str, start: int, count: int) -> list[str]:
+        """A part's k-th task is due at time (k + 1/2) / weight, so every stretch of draws is in proportion."""
+
+        def due(name: str, first: int) -> Iterator[tuple[Fraction, str, int]]:
+            return (((k + Fraction(1, 2)) / self._weights[name], name, k) for k in itertools.count(first))
+
+        time = max(0, start - len(self.parts)) / sum(self._weights.values(), Fraction())
+        past = {name: math.ceil(time * weight - Fraction(1, 2)) for name, weight in self._weights.items()}
+        skipped = start - sum(past.values())
+        chosen = itertools.islice(heapq.merge(*itertools.starmap(due, past.items())), skipped, skipped + count)
+        return [f"{name}/{self.parts[name].draw(f'{seed}/{name}', k, 1)[0]}" for _, name, k in chosen]
+
+
+class MixedEnv(ToolEnv):
+    """Hands each episode to its part. The last step's `metrics` report success under the part's name."""
+
+    def __init__(self, tasks: MixedTasks, makers: Mapping[str, Callable[[], ToolEnv]]) -> None:
+        super().__init__(tasks)
+        self._parts = {name: makers[name]() for name in tasks.parts}
+        self._name = ""  # The part of the running episode.
+        self.instant = all(part.instant for part in self._parts.values())
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
+        task_id = options["task_id"] if options else self.tasks.draw(str(seed), 0, 1)[0]
+        self._name, _, own_id = task_id.partition("/")
+        messages, info = self._parts[self._name].reset(seed=seed, options={"task_id": own_id})
+        return messages, info | {"task_id": task_id}
+
+    def step(self, action: Action) -> StepResult:
+        return self._named(self._parts[self._name].step(action))
+
+    def truncate(self) -> StepResult:
+        return self._named(self._parts[self._name].truncate())
+
+    def _named(self, result: StepResult) -> StepResult:
+        info = result[-1]
+        if "success" in info:
+            metrics = {"success": float(info["success"]), **info.get("metrics", {})}
+            info["metrics"] = {f"{self._name}/{key}": value for key, value in metrics.items()}
+        return result
+
+    def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
+        yield from self._parts[self._name].reference_actions(demonstrate=demonstrate)
+
+    def probe(self) -> dict[str, str]:
+        return {f"{name}/{key}": value for name, part in self._parts.items() for key, value in part.probe().items()}
+
+    def close(self) -> None:
+        for part in self._parts.values():
+            part.close()

@@ -1,0 +1,78 @@
+"""The `local` sandbox: a fork of a warm parent, under Landlock, seccomp and resource limits."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from ..errors import BackendError
+from ..processes import last_words, per_process, read_log
+from .session import ENVIRONMENT, Limits, Session
+
+# The server's modules are imported as a package of their own, so that toolgym and its task generators are not.
+_BOOT = """
+import json, sys, types
+folder, scratch_root, paths = json.loads(sys.argv.pop())
+sys.path[:] = paths
+sys.modules["sandbox"] = types.ModuleType("sandbox")
+sys.modules["sandbox"].__path__ = [folder]
+from sandbox.fork_server import main
+main(scratch_root)
+"""
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        paths = [path for path in sys.path if Path(path).is_absolute()]
+        # The first entry is the script's folder, where a file of the user's could pass for a library.
+        paths = [path for path in paths if path != sys.path[0]] + paths[:1]
+        arguments = json.dumps([str(Path(__file__).parent), tempfile.gettempdir(), paths])
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-P", "-c", _BOOT, arguments],
+                stdin=theirs.fileno(),
+                stdout=self.log,
+                stderr=self.log,
+                cwd="/",
+                env=ENVIRONMENT,
+                start_new_session=True,  # So that it survives what kills the trainer, and clears up.
+            )
+
+    def connect(self, message: bytes) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            with contextlib.suppress(OSError):  # The session then finds its connection closed.
+                socket.send_fds(self._control, [message], [theirs.fileno()])
+        return ours
+
+
+_server = per_process(_ForkServer)
+
+
+class LocalSandbox:
+    def __init__(self, limits: Limits) -> None:
+        if sys.platform != "linux":
+            raise BackendError("it runs only on Linux")
+        self._limits = limits
+        self.open().close()
+
+    def open(self) -> Session:
+        settings = self._limits.settings()
+        session = Session(_server().connect(json.dumps(settings).encode()), settings["mark"])
+        try:
+            session.wait_until_ready()
+        except BackendError as error:
+            raise BackendError(f"{error} Its parent process: {last_words(read_log(_server().log))}") from None
+        return session

@@ -1,0 +1,69 @@
+"""Whether a maths answer equals the gold. math-verify decides, in a process that can be killed."""
+
+import itertools
+import re
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+from ..processes import Worker, WorkerDied, per_process
+
+TIMEOUT = 5
+MAX_ANSWER_CHARS = 2000
+
+_DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]")
+_E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?![\w.])")
+_INTEGER = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)")
+_SPACED_THOUSANDS = re.compile(r"(?<![\w.^_])[1-9]\d{0,2}(?:(?: |\\,)\d{3})+(?!\d)")
+_ADJACENT_NUMBERS = re.compile(r"(?<![\w.^_])(?<!frac )[\d.]+(?:\s|\\[,;: ])+\d+(?![\d/])")
+_PERCENT = re.compile(r"\A(.*?)[% ]*+\Z(?<=%)")
+_LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
+_WORD = re.compile(r"\b(?!(?:and|sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3,}\b")
+
+
+@per_process
+def _grader() -> Worker:
+    script = Path(__file__).with_name("maths_worker.py")
+    return Worker("The maths grader", [sys.executable, "-P", str(script), str(TIMEOUT)])
+
+
+def _cleaned(text: str) -> str:
+    bare = _DELIMITERS.sub("", text).strip().removesuffix(".").replace("\\%", "%").strip()
+    bare = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), bare)
+    # Python prints 1e-07, which LaTeX would read as a product with Euler's number.
+    return _E_NOTATION.sub(lambda found: f"{Decimal(found[0]):f}", " ".join(bare.split()))
+
+
+def _is_formula(text: str) -> bool:
+    """math-verify would pick a number out of a sentence or out of stray braces, and add up the two in "10 2"."""
+    is_prose = len(_WORD.findall(_LATEX_WORDS.sub(" ", text))) > 1  # One word may be a unit.
+    depths = itertools.accumulate(1 if brace == "{" else -1 for brace in re.findall(r"(?<!\\)[{}]", text))
+    return not is_prose and not _ADJACENT_NUMBERS.search(text) and min(depths, default=0) >= 0
+
+
+def probe() -> None:
+    """Raise `BackendError` if the grader cannot run."""
+    _grader().ask(["1", "1"])
+
+
+def is_equal(answer: str, gold: str) -> bool:
+    """An answer that takes too long to compare is wrong. Any thread may call this."""
+    if len(answer) > max(MAX_ANSWER_CHARS, 2 * len(gold)):
+        return False
+    answer, gold = _cleaned(answer), _cleaned(gold)
+    if not answer or answer == gold:
+        return bool(answer)
+    if answer.endswith("%") or gold.endswith("%"):
+        # Data sets leave open whether 25% is 25 or 0.25.
+        readings = (r"\1", r"\\frac{\1}{100}")
+        return any(is_equal(*(_PERCENT.sub(form, text) for text in (answer, gold))) for form in readings)
+    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
+        return Decimal(answer.replace(",", "")) == Decimal(gold.replace(",", ""))
+    if not _is_formula(answer):
+        return answer.casefold() == re.sub(r"\\text\w*\s*\{([^{}]*)\}", r"\1", gold).strip().casefold()
+    try:
+        return bool(_grader().ask([answer, gold]))
+    except WorkerDied as death:
+        if "Timeout (" in death.log:  # What the watchdog writes.
+            return False
+        raise

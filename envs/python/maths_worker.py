@@ -1,0 +1,57 @@
+"""Compares pairs of maths answers, a line of JSON at a time. It is run as a script."""
+
+import faulthandler
+import json
+import logging
+import re
+import sys
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+DECIMALS = 6
+
+
+def read(text: str) -> Any:
+    # Delimited, since of a bare `2\sqrt{3}` math-verify would read only the 2.
+    options = [LatexExtractionConfig(boxed_match_priority=0)]
+    return parse(f"\\boxed{{{text}}}", options, extraction_mode="first_match", parsing_timeout=None)
+
+
+def is_equal(answer: str, gold: str) -> bool:
+    # math-verify rounds to a number of decimals, under which all small numbers are equal.
+    zeros = max(map(len, re.findall(r"(?<![1-9])0*\.(0+)[1-9]", f"{answer} {gold}")), default=0)
+    given, wanted = read(answer), read(gold)
+    if not verify(wanted, given, float_rounding=DECIMALS + zeros, timeout_seconds=None):
+        return False
+    numbers = [parsed[0] for parsed in (given, wanted) if isinstance(parsed[0], sympy.Expr) and parsed[0].is_number]
+    if len(numbers) < 2:
+        return True
+    sizes = [abs(number.evalf(30, chop=False)) for number in numbers]
+    if not all(size.is_Number and size.is_finite for size in sizes):
+        return True
+    return bool(abs(sizes[0] - sizes[1]) <= max(sizes) / 10**4 + sympy.Float("1e-100"))
+
+
+def main() -> None:
+    logging.disable()
+    if sys.platform == "linux":
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30 if hard < 0 else min(hard, 4 << 30), hard))
+    is_equal("\\frac{1}{2}", "0.5")  # The parser's first use is slow, and no answer should pay for it.
+    for line in sys.stdin:
+        # This watchdog needs no interpreter lock, so it ends a computation that never leaves C.
+        faulthandler.dump_traceback_later(float(sys.argv[1]), exit=True)
+        try:
+            verdict = is_equal(*json.loads(line))
+        except Exception:  # sympy raises all kinds of errors on odd expressions.
+            verdict = False
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    main()

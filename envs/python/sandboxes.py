@@ -1,0 +1,36 @@
+"""Choosing a sandbox. There is no way to run a model's code without one."""
+
+import logging
+import sys
+
+from ..errors import BackendError, InputError, unknown
+from ..processes import per_process
+from .containers import DockerSandbox
+from .local import LocalSandbox
+from .session import Limits, Sandbox
+
+_NEEDS = {
+    "local": "Linux 5.13 or later with Landlock enabled, and libseccomp (apt install libseccomp2)",
+    "docker": "a running Docker engine, and `pip install docker`",
+}
+logger = logging.getLogger(__name__)
+
+
+@per_process
+def open_sandbox(name: str | None, limits: Limits, image: str | None) -> Sandbox:
+    """The named sandbox, or else the first that works. It has been tried."""
+    if name is not None and name not in _NEEDS:
+        raise unknown("sandbox", name, _NEEDS)
+    if image and name == "local":
+        raise InputError("image= is for sandbox=docker.")
+    problems: list[str] = []
+    for kind in [name] if name else ["local", "docker"] if sys.platform == "linux" and not image else ["docker"]:
+        try:
+            sandbox = LocalSandbox(limits) if kind == "local" else DockerSandbox(limits, image)
+        except BackendError as error:
+            problems.append(f"sandbox={kind} needs {_NEEDS[kind]}. Here: {error}")
+            continue
+        if problems:
+            logger.warning("Using Docker, which is slower. %s", problems[0])
+        return sandbox
+    raise InputError("\n".join(["A model's code is never run unconfined, and no sandbox works.", *problems]))

@@ -1,0 +1,139 @@
+"""The trainer's end of a confined interpreter, whichever sandbox it runs in."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..errors import BackendError, InputError
+
+MAX_PRINTED_BYTES = 1 << 20
+MAX_OUTPUT_CHARS = 8000
+ENVIRONMENT = {
+    "PATH": "/usr/local/bin:/usr/bin:/bin",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+}
+_START_TIMEOUT = 120.0
+# With more calls at once than cores, a sound program could run out of time waiting for one.
+CORES = threading.BoundedSemaphore(
+    max(2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float = 10.0  # Seconds for each call.
+    memory_mb: int = 2048
+    disk_mb: int = 64
+
+    def __post_init__(self) -> None:
+        for name, least in (("timeout", 0.01), ("memory_mb", 512), ("disk_mb", 1)):
+            value = getattr(self, name)
+            if type(value) not in (int, float) or not least <= value <= 1e6:
+                raise InputError(f"{name} must be a number from {least} to a million, not {value!r}.")
+
+    def settings(self) -> dict[str, Any]:
+        """What a new interpreter is told."""
+        return {
+            "mark": uuid.uuid4().hex,
+            "memory_bytes": int(self.memory_mb * 2**20),
+            "disk_bytes": int(self.disk_mb * 2**20),
+            "max_printed_bytes": MAX_PRINTED_BYTES,
+            # For code that contrives to run on between calls.
+            "cpu_seconds": int(self.timeout * 100) + 60,
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    succeeded: bool
+
+
+class Session:
+    """One interpreter. Closing its connection kills it.
+
+    Args:
+        connection: Takes the requests, and brings the output.
+        mark: Starts the line that ends a call's output.
+        unwrap: Takes the output out of what the connection brings.
+    """
+
+    def __init__(self, connection: Any, mark: str, unwrap: Callable[[bytes], bytes] = bytes) -> None:
+        self._connection, self._unwrap = connection, unwrap
+        self._status = re.compile(rf"\n{mark} (.*)\n".encode())
+        self._started = False
+
+    def wait_until_ready(self) -> None:
+        if not self._started:
+            self._started = True
+            if not (result := self._read(_START_TIMEOUT)).succeeded:
+                self.close()
+                raise BackendError(f"The sandbox did not start: {result.output[-600:]}")
+
+    def run(self, code: str, timeout: float) -> Result:
+        """After a call that did not succeed, the session is only fit to be closed."""
+        self._connection.settimeout(timeout)
+        with contextlib.suppress(OSError):  # If the interpreter has gone, reading tells why.
+            self._connection.sendall(json.dumps(code).encode() + b"\n")
+        return self._read(timeout)
+
+    def _read(self, timeout: float) -> Result:
+        deadline, printed = time.monotonic() + timeout, bytearray()
+        searched = 0
+        while not (status := self._status.search(printed, searched)):
+            if len(printed) > MAX_PRINTED_BYTES:
+                return _failed(printed[:MAX_PRINTED_BYTES], "The code printed too much, and was stopped.")
+            try:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                self._connection.settimeout(left)
+                received = self._connection.recv(1 << 16)
+            except TimeoutError:
+                return _failed(printed, "TimeoutError: the code ran out of time, and was stopped.")
+            except OSError:
+                received = b""
+            if not received:
+                # Whatever the code does, its sandbox reports it. So this is no fault of the model's.
+                raise BackendError(f"The sandbox was killed or lost. {_shown(printed)[-600:]}".strip())
+            searched = max(0, len(printed) - 256)
+            printed += self._unwrap(received)
+        if status[1] in (b"ok", b"raised"):
+            return Result(_shown(printed[: status.start()]), status[1] == b"ok")
+        return _failed(printed[: status.start()], _shown(status[1]))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            # Closing alone would leave it open in a process that was forked from this one.
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+
+class Sandbox(Protocol):
+    def open(self) -> Session:
+        """A new interpreter that is ready for code."""
+
+
+def _failed(printed: bytearray, reason: str) -> Result:
+    return Result(f"{_shown(printed)}\n{reason}".lstrip("\n"), False)
+
+
+def _shown(printed: bytes | bytearray) -> str:
+    """The output as text. If it is long its middle goes, since a traceback's last line says the most."""
+    text, half = printed.decode(errors="replace").rstrip(), MAX_OUTPUT_CHARS // 2
+    if len(text) <= MAX_OUTPUT_CHARS:
+        return text
+    return f"{text[:half]}\n[... {len(text) - 2 * half} characters cut ...]\n{text[-half:]}"

@@ -1,0 +1,95 @@
+"""`QuestionEnv`: one question, tools that help with it, and an answer that is graded."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from .answers import extract_answer
+from .base import ToolEnv
+from .columns import Layout, by_rows
+from .errors import InputError
+from .matching import match_exactly
+from .question_rows import QUESTION_COLUMNS, read_answers, read_id, read_question
+from .rows import Row, fields_of
+from .types import CallRecord, Info, Message, Task, Turn
+
+MAX_STEPS = 10
+_MAX_NAMED_ROWS = 10
+
+
+class QuestionEnv(ToolEnv):
+    """A task's `setup` holds its gold `answers`.
+
+    Args:
+        columns: For a layout that is not recognised, the column of the `question`, the `answer` or the `id`.
+    """
+
+    known_columns: ClassVar[Mapping[str, Sequence[str]]] = QUESTION_COLUMNS
+    answer_form = "<answer>{}</answer>"
+    steps_per_turn = MAX_STEPS
+
+    def __init__(self, *args: Any, columns: Mapping[str, str] | None = None, **keywords: Any) -> None:
+        self.layout = Layout(self.known_columns, columns, "columns")
+        self.table_columns = self.layout.header
+        super().__init__(*args, **keywords)
+
+    def grade(self, answer: str) -> bool:
+        raise NotImplementedError
+
+    def measure(self, answer: str) -> dict[str, float]:
+        """Figures to report beside success."""
+        return {}
+
+    def read_setup(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"answers": read_answers(fields, self.layout)}
+
+    def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
+        problems: list[str] = []
+        uses: Counter[str] = Counter()
+        for number, row in enumerate(by_rows(rows)):
+            try:
+                with row.blamed():
+                    fields = fields_of(row.value, "a row")
+                    question, own_prompt = read_question(fields, self.layout)
+                    setup = self.read_setup(fields) | own_prompt
+                    task_id = read_id(fields, self.layout) or str(number)
+            except InputError as error:
+                problems.append(str(error))
+                continue
+            # Small test sets are often repeated within a file, ids and all.
+            uses[task_id] += 1
+            yield row, Task(task_id if uses[task_id] == 1 else f"{task_id}#{uses[task_id]}", (Turn(question),), setup)
+        if problems:
+            shown = problems[: _MAX_NAMED_ROWS if uses else 1]
+            more = f"\n... and {len(problems) - len(shown)} more rows cannot be used." * (len(shown) < len(problems))
+            raise InputError("\n".join(shown) + more)
+
+    def check(self, task: Task) -> None:
+        """An empty answer never passes, and a row brings no reference to replay."""
+
+    def initial_state(self, task: Task) -> Any:
+        return None
+
+    def prepare(self) -> None:
+        """References are not replayed: the answer alone decides."""
+
+    def opening(self) -> list[Message]:
+        setup = self.task.setup
+        protocol_prompt = setup.get(self.call_format.name)
+        ours = "" if protocol_prompt and not self.has_own_prompt else self.system_prompt
+        system = "\n".join(filter(None, (ours, setup.get("system"))))
+        user = {"role": "user", "content": protocol_prompt or self.task.turns[0].user}
+        return [{"role": "system", "content": system}, user] if system else [user]
+
+    def closing_reply(self, turn: Turn) -> str:
+        return self.answer_form.format(self.task.setup["answers"][0])
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        answer = extract_answer(reply or "")
+        facts = {"answer": answer, "state_ok": bool(answer) and self.grade(answer), "metrics": self.measure(answer)}
+        if wanted := [{"name": c.name, "arguments": self.bind(c)} for c in self.task.turns[turn].reference]:
+            facts |= {"reference": wanted, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
+        return facts
+
+    def error_result(self, error: Exception) -> Any:
+        return f"Error: {error}"

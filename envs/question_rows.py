@@ -1,0 +1,99 @@
+"""Questions and their answers, in the layouts of the public data sets."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .actions import content_text
+from .answers import last_box
+from .columns import Layout, as_text, lookup, nested
+from .errors import InputError
+from .rows import fields_of
+
+QUESTION_COLUMNS = {
+    "question": ("question", "question_text", "problem", "query", "prompt"),
+    "answer": (
+        "reward_model.ground_truth.target",
+        "reward_model.ground_truth",
+        "golden_answers",
+        "answers",
+        "answers_objects",
+        "final_answer",
+        "answer",
+        "solution",
+    ),
+    "id": ("id", "_id", "question_id", "unique_id", "extra_info.id"),
+}
+
+_FINAL_LINE = re.compile(r"^####[ \t]*(\S.*)\Z", re.MULTILINE)
+
+
+def read_id(fields: Mapping[str, Any], layout: Layout) -> str | None:
+    name, value = layout.find(fields, "id")
+    if name is None:
+        return None
+    # verl's files join several data sets, each with its own ids.
+    source = fields.get("data_source")
+    return f"{source}/{as_text(value, 'id')}" if source else as_text(value, "id")
+
+
+def read_question(fields: Mapping[str, Any], layout: Layout) -> tuple[str, dict[str, str]]:
+    """The question, and what a verl row's own prompt adds: a `system` message, or a `search_r1` prompt."""
+    name, value = layout.require(fields, "question")
+    prompt = nested(fields.get("prompt")) if name == "prompt" or "reward_model" in fields else None
+    if isinstance(value, list) and name != "prompt":
+        prompt, name = value, "prompt"
+    if not isinstance(prompt, list):
+        return as_text(value, "question"), {}
+    messages = [fields_of(message, "a message of the prompt") for message in prompt]
+    roles = [str(message.get("role")).lower() for message in messages]
+    if roles not in (["user"], ["system", "user"]):
+        raise InputError(f"a prompt is one user message, after a system message at most. This one has: {roles}")
+    try:
+        *system, user = (content_text(message.get("content")) for message in messages)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    own = {"system": system[0]} if system else {}
+    if "<search>" in user:
+        # The instructions before the question suit that call format alone.
+        own["search_r1"] = user
+        user = user.split("Question:", 1)[-1] if name == "prompt" else as_text(value, "question")
+    if not user.strip():
+        raise InputError("the prompt holds no question")
+    return user.strip(), own
+
+
+def read_answers(fields: Mapping[str, Any], layout: Layout) -> list[str]:
+    """The gold answers, any of which counts."""
+    name, value = layout.require(fields, "answer")
+    answers = _texts(nested(value))
+    if name == "final_answer" and str(fields.get("is_multiple_answer")).lower() == "true":
+        answers = [", ".join(answers)]
+    if name == "answer":
+        answers += _texts(nested(lookup(fields, "answer_aliases")))
+    answers = [_conclusion(answer, worked=name == "solution") for answer in answers if answer]
+    if not answers:
+        raise InputError(f"the column {name} holds no answer")
+    return list(dict.fromkeys(answers))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts(item)]
+    if not isinstance(value, Mapping):
+        return [] if value is None else [as_text(value, "answer")]
+    fields = fields_of(value, "an answer")
+    if not fields.keys() & {"spans", "text", "value", "target"}:
+        raise InputError(f"cannot find the answer in an object with the keys {', '.join(fields)}")
+    return _texts([nested(fields.get(key)) for key in ("spans", "number", "text", "value", "aliases", "target")])
+
+
+def _conclusion(answer: str, *, worked: bool) -> str:
+    """The answer at the end of a worked solution, as GSM8K or MATH marks it."""
+    if line := _FINAL_LINE.search(answer):
+        return line[1].strip()
+    if box := last_box(answer):
+        return answer[box].strip()
+    if worked and len(answer.split()) > 8:
+        raise InputError("the row has no answer, and its solution has no \\boxed{}")
+    return answer

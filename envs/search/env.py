@@ -1,0 +1,122 @@
+"""The search tool as an environment."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ..answers import exact_match, f1
+from ..errors import InputError, ToolError
+from ..question_env import QuestionEnv
+from ..question_rows import QUESTION_COLUMNS
+from ..sources import Source
+from ..tasks import TaskSet
+from ..tools import tool
+from ..types import Task
+from .corpus import Corpus, Passage, read_own_passages, read_supporting_titles
+from .generator import GeneratedQuestions
+from .indexes import open_retriever
+
+# Lucene refuses a query of more than 1,024 terms.
+MAX_QUERY_CHARS = 1000
+logger = logging.getLogger(__name__)
+
+
+class SearchEnv(QuestionEnv):
+    """Answers are graded by exact match. F1 and the recall of supporting passages are reported too.
+
+    Args:
+        corpus: Passages, as `tasks` takes rows; a built index; or the name of one of Pyserini's.
+            Without it, all the passages that the tasks bring.
+        retriever: `bm25`, `pyserini`, or the address of a Search-R1 server.
+        top_k: Passages for each query.
+        corpus_columns: For a layout that is not recognised, the column of the `text` or the `title`.
+    """
+
+    system_prompt = "Search for the facts that you need. Then give the answer alone, as <answer>...</answer>."
+    known_columns = QUESTION_COLUMNS | {
+        "passages": ("context", "contexts", "paragraphs", "ctxs", "passages", "metadata.context"),
+        "supporting": ("supporting_facts", "metadata.supporting_facts"),
+    }
+
+    def __init__(
+        self,
+        *args: Any,
+        corpus: Source | None = None,
+        retriever: str | None = None,
+        top_k: int = 3,
+        corpus_columns: Mapping[str, str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        if type(top_k) is not int or top_k < 1:
+            raise InputError(f"top_k must be a whole number from 1, not {top_k!r}.")
+        self._top_k = top_k
+        self._searches_own = corpus is None and retriever in (None, "bm25", "pyserini")
+        super().__init__(*args, **keywords)
+        self._retriever_options = retriever, self.tasks.shared if corpus is None else corpus, corpus_columns
+        self.instant = self._searches_own and retriever != "pyserini"
+        # Questions can be looked at with no corpus. The first search, or a command's start, then asks for one.
+        self._retriever = None
+        if self._retriever_options != (None, None, corpus_columns):
+            self._retriever = open_retriever(*self._retriever_options)
+
+    @tool
+    def search(self, query: str) -> str:
+        """Find passages by keywords.
+
+        Args:
+            query: What to look for.
+        """
+        if not query.strip():
+            raise ToolError("the query is empty")
+        retriever = self._retriever or open_retriever(*self._retriever_options)
+        found = retriever.search(query[:MAX_QUERY_CHARS], self._top_k)
+        self._seen.update(found)
+        return "\n".join(self._show(rank, passage) for rank, passage in enumerate(found, 1)) or "No passage matches."
+
+    def _show(self, rank: int, passage: Passage) -> str:
+        title, text = (" ".join(part.split()) for part in passage)
+        if self.call_format.name == "search_r1":
+            return f'Doc {rank}(Title: "{title}") {text}'  # The form that its checkpoints were trained on.
+        return f"[{rank}] {text}" if text.startswith(title) else f"[{rank}] {title}: {text}"
+
+    def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        return GeneratedQuestions(split or "train", level or "mixed")
+
+    def read_setup(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        passages, supporting = read_own_passages(self.layout.find(fields, "passages")[1] or [])
+        for title in read_supporting_titles(self.layout.find(fields, "supporting")[1] or []):
+            supporting += [passage for passage in passages if passage.title == title] or [Passage(title, "")]
+        return super().read_setup(fields) | {"passages": passages, "supporting": list(dict.fromkeys(supporting))}
+
+    def share(self, tasks: Sequence[Task]) -> Corpus | None:
+        # Sorted, so that the rank of a tie depends neither on the rows' order nor on which question it belongs to.
+        passages = sorted({passage for task in tasks for passage in task.setup["passages"]})
+        bare = [task.id for task in tasks if not task.setup["passages"]]
+        if passages and bare and self._searches_own:
+            logger.warning(
+                "%d of %d questions bring no passages, so the corpus may lack their answers: %s%s",
+                *(len(bare), len(tasks), ", ".join(bare[:3]), ", ..." * (len(bare) > 3)),
+            )
+        return Corpus(passages) if passages else None
+
+    def probe(self) -> dict[str, str]:
+        return {"corpus_hash": (self._retriever or open_retriever(*self._retriever_options)).fingerprint}
+
+    def prepare(self) -> None:
+        self._seen: set[Passage] = set()
+
+    def grade(self, answer: str) -> bool:
+        return exact_match(answer, self.task.setup["answers"])
+
+    def measure(self, answer: str) -> dict[str, float]:
+        metrics = {"f1": f1(answer, self.task.setup["answers"])}
+        if supporting := self.task.setup["supporting"]:
+            # Another corpus cuts its articles in other places, so there only the title can match.
+            titles = {passage.title.casefold() for passage in self._seen if passage.title}
+            metrics["recall"] = fmean(
+                passage in self._seen
+                or (not (self._searches_own and passage.text) and passage.title.casefold() in titles)
+                for passage in supporting
+            )
+        return metrics

@@ -1,0 +1,142 @@
+"""From options to a retriever: building an index once, and finding it again."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from ..errors import InputError, unknown
+from ..processes import per_process
+from ..sources import Source
+from . import bm25, lucene
+from .corpus import Corpus, Passage
+from .remote import HttpRetriever
+from .retriever import Retriever
+
+FORMAT_VERSION = 1
+BUILDERS = {"bm25": bm25.build, "pyserini": lucene.build}
+_MANIFEST = "toolgym-index.json"
+_MAX_KEPT = 8
+_SCHEMES = ("http://", "https://")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "toolgym")
+    return Path(os.environ.get("TOOLGYM_CACHE") or default).expanduser()
+
+
+def build_index(corpus: Corpus, kind: str, out: Path | None = None) -> Path:
+    """The folder of the corpus's index, which is built unless it is there. It appears whole or not at all."""
+    wanted = {"version": FORMAT_VERSION, "retriever": kind, "corpus": corpus.fingerprint}
+    folder = out.resolve() if out else cache_folder() / "indexes" / f"{kind}-{corpus.fingerprint}"
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if _manifest(folder) == wanted:
+                return folder
+            if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+                raise InputError(f"{folder} holds something other than this index. Remove it, or choose another place.")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+                console = Console(stderr=True)
+                with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+                    BUILDERS[kind](_counted(corpus, bar), partial)
+                (partial / _MANIFEST).write_text(json.dumps(wanted) + "\n")
+                partial.replace(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"Cannot write the index {folder}: {error.strerror or error}") from None
+    return folder
+
+
+def _counted(corpus: Corpus, bar: Progress) -> Iterable[Passage]:
+    task, count = bar.add_task("Indexing", total=None), 0
+    for count, passage in enumerate(corpus, 1):
+        if count % 1000 == 0:
+            bar.update(task, description=f"Indexing: {count:,} passages read")
+        yield passage
+    bar.update(task, description=f"Indexing: scoring {count:,} passages")
+
+
+def _manifest(folder: Path) -> Any:
+    if not (folder / _MANIFEST).is_file():
+        return None
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    if manifest["version"] != FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {manifest['version']}, and this toolgym reads {FORMAT_VERSION}.")
+    return manifest
+
+
+def open_retriever(kind: str | None, corpus: Corpus | Source | None, columns: Mapping[str, str] | None) -> Retriever:
+    """The process's one retriever for these options."""
+    address = next((name for name in (kind, corpus) if isinstance(name, str) and name.startswith(_SCHEMES)), None)
+    if address and kind in (address, "http", None):
+        if not isinstance(corpus, Corpus | None) and corpus != address:
+            raise InputError("An http retriever searches its server's corpus, so leave corpus= out.")
+        return _remote(address)
+    if kind == "http":
+        raise InputError("Give the server's address, as in retriever=http://127.0.0.1:8000/retrieve.")
+    if kind is not None and kind not in BUILDERS:
+        raise unknown("retriever", kind, [*BUILDERS, "http"])
+    if corpus is None:
+        raise InputError("These questions bring no passages. Give corpus=FILE, or retriever=URL.")
+    if isinstance(corpus, str | os.PathLike):
+        path = Path(corpus).expanduser()
+        changed = (path.stat().st_size, path.stat().st_ctime_ns) if path.exists() else None
+        name = str(path.resolve()) if changed else os.fspath(corpus)
+        return _named(kind, name, changed, tuple((columns or {}).items()))
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus(list(corpus), columns)
+    recent, key = _recent(), (kind or "bm25", corpus.fingerprint)
+    retriever = recent[key] = recent.pop(key) if key in recent else _indexed(key[0], corpus)
+    if len(recent) > _MAX_KEPT:
+        del recent[next(iter(recent))]
+    return retriever
+
+
+_remote = per_process(HttpRetriever)
+
+
+@per_process
+def _recent() -> dict[tuple[str, str], Retriever]:
+    """Retrievers of passages in memory, the most recently used last."""
+    return {}
+
+
+@per_process
+def _named(kind: str | None, name: str, changed: object, columns: tuple[tuple[str, str], ...]) -> Retriever:
+    """`changed` tells the versions of a file apart."""
+    path = Path(name)
+    if manifest := _manifest(path):
+        if kind not in (None, manifest["retriever"]):
+            raise InputError(f"{path} is an index for retriever={manifest['retriever']}.")
+        return _open(manifest["retriever"], path, manifest["corpus"])
+    if commits := sorted(path.glob("segments_*")):
+        if kind == "bm25":
+            raise InputError(f"{path} is an index for retriever=pyserini.")
+        return lucene.LuceneRetriever(name, hashlib.sha256(commits[-1].read_bytes()).hexdigest()[:16])
+    is_bare_name = not changed and "/" not in name and not name.endswith((".jsonl", ".json", "sv", ".gz", ".parquet"))
+    if kind == "pyserini" and is_bare_name:
+        return lucene.LuceneRetriever(name, name)
+    return _indexed(kind or "bm25", Corpus(name, dict(columns)))
+
+
+def _indexed(kind: str, corpus: Corpus) -> Retriever:
+    if kind == "bm25" and corpus.is_list:
+        return bm25.Bm25Retriever.in_memory(corpus, corpus.fingerprint)
+    return _open(kind, build_index(corpus, kind), corpus.fingerprint)
+
+
+def _open(kind: str, folder: Path, fingerprint: str) -> Retriever:
+    if kind == "bm25":
+        return bm25.Bm25Retriever.open(folder, fingerprint)
+    return lucene.LuceneRetriever(str(folder), fingerprint)

@@ -1,0 +1,137 @@
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from toolgym.envs import play, play_reference
+from toolgym.envs.answers import extract_answer
+from toolgym.envs.python import PythonEnv
+from toolgym.envs.python.generator import LEVELS, GeneratedProblems
+from toolgym.envs.python.maths import _grader, is_equal
+
+MATHS_FILES = ["aime24/test.jsonl", "aime25/test.jsonl", "amc23/test.jsonl", "math500/test.jsonl", "torl/test.parquet"]
+MATHS_FILES += ["gsm8k/test.jsonl", "gsm8k/train.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [
+        ("3/8", "0.375"),
+        ("1000", "1,000"),
+        ("25", "025"),
+        ("10 000", "10000"),
+        ("25\\%", "0.25"),
+        ("12.5", "12.5\\%"),
+        ("27", "27.0"),
+        ("2.5000000000000004", "\\frac{5}{2}"),
+        ("0.3333333333333333", "\\dfrac13"),
+        ("1e-07", "0.0000001"),
+        ("8.854 \\times 10^{-12}", "8.854e-12"),
+        ("\\sqrt{12}", "$2\\sqrt{3}$"),
+        ("x = 5", "5"),
+        ("\\$18", "18"),
+        ("18 \\text{ dollars}", "18"),
+        ("90^\\circ", "90"),
+        ("25\\%", "25"),
+        ("(3, \\pi/2)", "\\left( 3, \\frac{\\pi}{2} \\right)"),
+        ("2, 1", "$1$,$2$"),
+        ("Evelyn", "\\text{Evelyn}"),
+    ],
+)
+def test_equal_answers(answer, gold):
+    assert is_equal(answer, gold)
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [
+        ("2", "2\\sqrt{3}"),
+        ("2\\sqrt{3}", "2"),
+        ("0.0000001", "0.0000002"),
+        ("0.0", "10^{-8}"),
+        ("(1, 0.0000001)", "(1, 0.0000002)"),
+        ("I tried 12 but it does not work", "12"),
+        ("not 12", "12"),
+        ("11 or 12", "12"),
+        ("11, 12", "12"),
+        ("11 12", "12"),
+        ("10 2", "12"),
+        ("10\n2", "12"),
+        ("12} {13", "12"),
+        ("1,2", "12"),
+        ("-12", "12"),
+        ("12%", "13%"),
+        ("%" * 1500, "0"),
+        ("100001.5", "100001"),
+        ("", "0"),
+        ("$", "$"),
+        ("1" * 5000, "1"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_unequal_answers(answer, gold):
+    assert not is_equal(answer, gold)
+
+
+def test_a_power_tower_times_out_in_any_thread_and_the_next_answer_is_graded():
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(is_equal, ["9^{9^{9^{9}}}", "\\frac{4}{2}"], ["2", "2"])) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("\\boxed{1}, or rather \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
+        ("<answer>a</answer> <answer> b </answer>", "b"),
+        ("<answer>\\boxed{3}</answer>", "3"),
+        ("\\boxed{3} <answer>4</answer>", "4"),
+        ("\\boxed{\\{1\\}} \\boxed{2", "\\{1\\}"),
+        ("\\boxed{}", ""),
+        (" Oslo ", "Oslo"),
+    ],
+)
+def test_the_answer_is_the_last_one_marked(reply, answer):
+    assert extract_answer(reply) == answer
+
+
+def test_the_grader_agrees_with_the_recorded_verdicts(data):
+    agreed = []
+    for line in (data / "math_generations/example_model_solutions.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        gold = row["ground_truth"].rpartition("A: ")[2]
+        for run in (value for value in row.values() if isinstance(value, dict)):
+            _, marked, answer = run["solution"].rpartition("A: ")
+            agreed.append(is_equal(answer if marked else "", gold) == run["is_correct"])
+    assert len(agreed) == 5276 and sum(agreed) >= 0.998 * 5276
+
+
+@pytest.mark.parametrize("file", MATHS_FILES)
+def test_every_boxed_gold_answer_is_accepted(data, file):
+    env = PythonEnv(tasks=data / file)
+    assert [task_id for task_id in env.tasks.ids if not play_reference(env, task_id).success] == []
+
+
+def test_math_verify_itself_accepts_every_gold_answer_and_not_its_neighbour(data):
+    golds = [task.setup["answers"][0] for task in PythonEnv(tasks=data / "math500/test.jsonl").tasks]
+    assert [gold for gold in golds if not _grader().ask([gold, gold])] == []
+    same = [(a, b) for a, b in itertools.pairwise(golds[:150]) if a != b and is_equal(a, b)]
+    assert same == [("5", "x=5")]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_reference_program_prints_its_answer_and_doing_nothing_fails(level):
+    with PythonEnv(level=level, split="test", call_format="python") as env:
+        for task_id in env.tasks.ids[:40]:
+            episode = play_reference(env, task_id)
+            assert episode.success and episode.steps[-1]["order_ok"]
+            assert episode.calls[-1]["output"] == env.task.setup["answers"][0]
+            assert not play(env, task_id, []).success
+
+
+def test_no_generated_problem_is_in_two_splits():
+    def programs(split):
+        tasks = GeneratedProblems(split, "easy")
+        return {tasks[task_id].turns[0].reference[0].keywords["code"] for task_id in tasks.ids[:5000]}
+
+    assert not programs("train") & programs("test") and not programs("validation") & programs("test")

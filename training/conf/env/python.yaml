@@ -1,0 +1,2 @@
+id: ToolPython-v0
+level: easy

@@ -1,0 +1,2 @@
+id: ToolSearch-v0
+level: easy
