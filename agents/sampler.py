@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from .packed import PackedLinear, pack_linears
 from .policy import Policy
 
 
@@ -51,6 +52,8 @@ class TorchSampler(ABC):
         for parameter in self._policy.model.parameters():
             # Buffers stay in fp32: rotary frequencies need the precision.
             parameter.data = parameter.data.to(policy.dtype)
+        if policy.device.type == "cpu" and policy.dtype == torch.float32:
+            pack_linears(self._policy.model)
         self._open: dict[int, tuple[Request, Completion, random.Random]] = {}
         self._forget()
 
@@ -81,8 +84,11 @@ class TorchSampler(ABC):
 
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:
-        for own, theirs in zip(self._policy.model.parameters(), policy.model.parameters(), strict=True):
-            own.copy_(theirs)
+        for name, own in self._policy.model.named_parameters():
+            own.copy_(policy.model.get_parameter(name))
+        for name, module in self._policy.model.named_modules():
+            if isinstance(module, PackedLinear):
+                module.load(policy.model.get_submodule(name))
         self._open.clear()
         self._forget()
 

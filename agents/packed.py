@@ -1,0 +1,34 @@
+"""Linear layers for sampling on a CPU, where a pass has few rows and the plain kernel spends it rearranging weights."""
+
+import torch
+from torch import Tensor, nn
+
+
+class PackedLinear(nn.Module):
+    """An inference-only copy of a layer, with the weight already in oneDNN's own layout."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.load(layer)
+
+    def load(self, layer: nn.Linear) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+        self.bias = None if layer.bias is None else layer.bias.detach().clone()
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few architectures that read it themselves."""
+        dense: Tensor = self._weight.to_dense()
+        return dense
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self.bias, "none", [], "")
+        return outputs
+
+
+def pack_linears(model: nn.Module) -> None:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Linear:
+            model.set_submodule(name, PackedLinear(module))
