@@ -41,7 +41,8 @@ def exact_match(answer: str, golds: Iterable[str]) -> bool:
     given = words(answer)
     if not given:
         return bool(answer.strip()) and any(answer.strip().lower() == gold.strip().lower() for gold in golds)
-    return any(given == words(gold) for gold in golds)
+    # A table that holds the year 1969 among gaps saves it as 1969.0.
+    return any(given in (words(gold), words(re.sub(r"\A(\d+)\.0\Z", r"\1", gold))) for gold in golds)
 
 
 def f1(answer: str, golds: list[str]) -> float:

@@ -12,8 +12,8 @@ from .errors import InputError, unknown
 from .rows import Row, column_name, fields_of
 from .sources import WrittenFloat
 
-_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?""", re.DOTALL)
-_NESTED = re.compile(r"""\s*(?:\[\s*\]\s*\Z|(?:\[\s*)*+[\[{]?\s*['"].*[\]}]\s*\Z)""", re.DOTALL)
+_STRING = re.compile(r"""('(?>(?:[^'\\]++|\\.)*)'|"(?>(?:[^"\\]++|\\.)*)")(\s+(?=['"]))?""", re.DOTALL)
+_NESTED = re.compile(r"""\s*(?:\[\s*\]\s*\Z|[\[{][\s\[{]*+['"].*[\]}]\s*\Z)""", re.DOTALL)
 
 
 class Layout:
@@ -27,7 +27,7 @@ class Layout:
     def __init__(self, known: Mapping[str, Sequence[str]], chosen: Mapping[str, str] | None, option: str) -> None:
         for part in (chosen or {}).keys() - known.keys():
             raise unknown(f"key of {option}", part, known)
-        self._option = option
+        self._option, self._unseen = option, dict(chosen or {})
         self.columns = dict(known) | {part: [column_name(name)] for part, name in (chosen or {}).items()}
         self.header = list(dict.fromkeys(name.partition(".")[0] for names in self.columns.values() for name in names))
         self.header += [name for names in self.columns.values() for name in names if "." in name]
@@ -36,8 +36,14 @@ class Layout:
         """The first of the part's columns that the row fills, and its value."""
         for name in self.columns[part]:
             if not _is_blank(value := lookup(fields, name)):
+                self._unseen.pop(part, None)
                 return name, value
         return None, None
+
+    def refuse_unseen(self) -> None:
+        """Call it after the last row. A mistyped name for an optional part would otherwise pass."""
+        for part, name in self._unseen.items():
+            raise InputError(f"No row fills the column {name!r}, which {self._option} names for the {part}.")
 
     def require(self, fields: Mapping[str, Any], part: str) -> tuple[str, Any]:
         name, value = self.find(fields, part)

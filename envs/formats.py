@@ -29,7 +29,8 @@ class Hermes(CallFormat):
     opening = re.compile("(?=<tool_call>)")
     stray = re.compile(f"</tool_call>|{_JSON_CALL}")
     _next = re.compile("<tool_call>|<tool_response>|<think>")
-    _body = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|[^"<]|<(?!/?tool_call>))*+', re.DOTALL)
+    # Atomic groups, since Python before 3.11.5 mismatches a possessive repeat of a group.
+    _body = re.compile(r'(?>(?:"(?>(?:[^"\\]++|\\.)*)"|[^"<]++|<(?!/?tool_call>))*)', re.DOTALL)
 
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
         calls: list[Call] = []

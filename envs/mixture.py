@@ -8,6 +8,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+import gymnasium
+
 from .base import StepResult, ToolEnv
 from .tasks import TaskSet
 from .types import Action, Info, Message, Task
@@ -52,7 +54,8 @@ class MixedEnv(ToolEnv):
         self.instant = all(part.instant for part in self._parts.values())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
-        task_id = options["task_id"] if options else self.tasks.draw(str(seed), 0, 1)[0]
+        gymnasium.Env.reset(self, seed=seed)
+        task_id = options["task_id"] if options else self.tasks.draw("reset", int(self.np_random.integers(2**20)), 1)[0]
         self._name, _, own_id = task_id.partition("/")
         messages, info = self._parts[self._name].reset(seed=seed, options={"task_id": own_id})
         return messages, info | {"task_id": task_id}

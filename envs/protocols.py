@@ -1,10 +1,13 @@
 """The call formats of Search-R1 and ToRL. Each has one tool, and its results stand inside the model's own text."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
 from .replies import CallFormat, Reply
 from .types import Call
+
+_MAX_DRAFTS = 16
 
 
 class InlineFormat(CallFormat):
@@ -60,13 +63,18 @@ class SearchR1(InlineFormat):
     _tags = re.compile("<(?=/?(?:information|search|answer|think)>)")
 
     def parse(self, text: str) -> Reply:
-        start = self._after_reasoning(text)
+        # Reasoning that opens after an answer is part of what ran on.
+        ends = (found.end() for found in itertools.islice(re.finditer("</answer>", text), _MAX_DRAFTS))
+        start = next((own for end in ends if (own := self._after_reasoning(text[:end])) is not None), None)
+        if start is None or ("<think>" not in text[: text.find("</think>")] and "</think>" in text):
+            start = self._after_reasoning(text)
         opened = -1 if start is None else text.find("<answer>", start)
         closed = -1 if opened < 0 else text.find("</answer>", opened)
         if closed < 0 or "<search>" in text[start:opened]:
             return super().parse(text)
         # A base model has no token that ends its turn, so its answer does.
-        return Reply(text[start:].partition("<search>")[0].strip(), overrun=closed + len("</answer>"))
+        end = closed + len("</answer>")
+        return Reply(text[start:end].strip(), overrun=end)
 
     def render(self, calls: Sequence[Call]) -> str:
         return "".join(f"<search> {call.keywords['query']} </search>" for call in calls)

@@ -1,12 +1,13 @@
 """`QuestionEnv`: one question, tools that help with it, and an answer that is graded."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from .answers import extract_answer
 from .base import ToolEnv
-from .columns import Layout, by_rows
+from .columns import Layout, as_text, by_rows
 from .errors import InputError
 from .matching import match_exactly
 from .question_rows import QUESTION_COLUMNS, read_answers, read_id, read_question
@@ -33,6 +34,9 @@ class QuestionEnv(ToolEnv):
         self.table_columns = self.layout.header
         super().__init__(*args, **keywords)
 
+    def read_answer(self, reply: str) -> str:
+        return extract_answer(reply)
+
     def grade(self, answer: str) -> bool:
         raise NotImplementedError
 
@@ -51,7 +55,11 @@ class QuestionEnv(ToolEnv):
                 with row.blamed():
                     fields = fields_of(row.value, "a row")
                     question, own_prompt = read_question(fields, self.layout)
+                    if "context" in self.layout.columns and (context := self.layout.find(fields, "context")[1]):
+                        question = f"{as_text(context, 'context')}\n{question}"
                     setup = self.read_setup(fields) | own_prompt
+                    if row.decimal_commas and re.fullmatch(r"-?\d+,\d\d?", answer := setup["answers"][0]):
+                        raise InputError(f"is the answer {answer} one number or two? Write it as 1.5, or as 1, 5")
                     task_id = read_id(fields, self.layout) or str(number)
             except InputError as error:
                 problems.append(str(error))
@@ -63,6 +71,7 @@ class QuestionEnv(ToolEnv):
             shown = problems[: _MAX_NAMED_ROWS if uses else 1]
             more = f"\n... and {len(problems) - len(shown)} more rows cannot be used." * (len(shown) < len(problems))
             raise InputError("\n".join(shown) + more)
+        self.layout.refuse_unseen()
 
     def check(self, task: Task) -> None:
         """An empty answer never passes, and a row brings no reference to replay."""
@@ -85,7 +94,7 @@ class QuestionEnv(ToolEnv):
         return self.answer_form.format(self.task.setup["answers"][0])
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
-        answer = extract_answer(reply or "")
+        answer = self.read_answer(reply or "")
         facts = {"answer": answer, "state_ok": bool(answer) and self.grade(answer), "metrics": self.measure(answer)}
         if wanted := [{"name": c.name, "arguments": self.bind(c)} for c in self.task.turns[turn].reference]:
             facts |= {"reference": wanted, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}

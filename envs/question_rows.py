@@ -20,12 +20,15 @@ QUESTION_COLUMNS = {
         "answers_objects",
         "final_answer",
         "answer",
+        "ground_truth",
         "solution",
     ),
     "id": ("id", "_id", "question_id", "unique_id", "extra_info.id"),
 }
 
-_FINAL_LINE = re.compile(r"^####[ \t]*(\S.*)\Z", re.MULTILINE)
+_FINAL_LINE = re.compile(r"^(?:####|(?<=\n)A:)[ \t]*(\S.*)\Z", re.MULTILINE)
+_BARE_BOX = re.compile(r"\\boxed +([^\s${]+)")
+_PROSE = re.compile(r"(?<!\\)\b[a-zA-Z]{2,} [a-zA-Z]{2,} [a-zA-Z]{2,}")
 
 
 def read_id(fields: Mapping[str, Any], layout: Layout) -> str | None:
@@ -68,10 +71,10 @@ def read_answers(fields: Mapping[str, Any], layout: Layout) -> list[str]:
     name, value = layout.require(fields, "answer")
     answers = _texts(nested(value))
     if name == "final_answer" and str(fields.get("is_multiple_answer")).lower() == "true":
-        answers = [", ".join(answers)]
+        answers = [re.sub(r",(?=\S)", ", ", ", ".join(answers))]
     if name == "answer":
         answers += _texts(nested(lookup(fields, "answer_aliases")))
-    answers = [_conclusion(answer, worked=name == "solution") for answer in answers if answer]
+    answers = list(filter(None, (_conclusion(answer, worked=name == "solution") for answer in answers)))
     if not answers:
         raise InputError(f"the column {name} holds no answer")
     return list(dict.fromkeys(answers))
@@ -92,8 +95,9 @@ def _conclusion(answer: str, *, worked: bool) -> str:
     """The answer at the end of a worked solution, as GSM8K or MATH marks it."""
     if line := _FINAL_LINE.search(answer):
         return line[1].strip()
-    if box := last_box(answer):
-        return answer[box].strip()
-    if worked and len(answer.split()) > 8:
+    braced = _BARE_BOX.sub(r"\\boxed{\1}", answer).replace("\\fbox{", "\\boxed{")
+    if box := last_box(braced):
+        return braced[box].strip()
+    if worked and (len(answer.split()) > 8 or _PROSE.search(answer)):
         raise InputError("the row has no answer, and its solution has no \\boxed{}")
     return answer

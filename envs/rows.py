@@ -17,6 +17,7 @@ class Row:
     value: Any
     place: str
     file: Path | None = None
+    decimal_commas: bool = False  # The file is of a kind in which 1,5 may be a number.
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

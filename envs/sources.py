@@ -38,6 +38,8 @@ def read_rows(source: Source, columns: Collection[str] = ()) -> Iterator[Row]:
     """The rows of a file, a Hugging Face data set or a list. A CSV file's header is the line with most of `columns`."""
     if isinstance(source, Mapping):
         raise InputError(f"Give rows, or one split of a data set. This one has: {', '.join(map(str, source))}.")
+    if hasattr(source, "iloc"):
+        raise InputError("Give a DataFrame's rows, with .to_dict('records').")
     if not isinstance(source, str | os.PathLike):
         name, rows = "The list of rows", _numbered(source, "rows")
     elif _is_dataset(name := os.fspath(source)):
@@ -105,9 +107,17 @@ def _read_parquet(path: Path) -> Iterator[Row]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        yield from _numbered((value for batch in batches for value in batch.to_pylist()), str(path), path)
+        yield from _numbered((value for batch in batches for value in _rows_of(batch)), str(path), path)
     except pyarrow.ArrowException as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _rows_of(batch: Any) -> Any:
+    """A 32-bit 1234.56 is read by its digits, since widening it would give 1234.56005859375."""
+    for index, name in enumerate(batch.schema.names):
+        if str(batch[index].type) == "float":
+            batch = batch.set_column(index, name, batch[index].cast("string").cast("double"))
+    return batch.to_pylist()
 
 
 def _read_json(stream: TextIO, path: Path) -> Iterator[Row]:
@@ -134,7 +144,8 @@ def _read_json(stream: TextIO, path: Path) -> Iterator[Row]:
             if start == len(text) and not in_array:
                 return
             found = f"line {line + text.count(chr(10), start, error.pos)}, column {error.colno}"
-            raise InputError(f"{path}:{line}: invalid JSON: {error.msg} ({found})") from None
+            hint = "" if ".json" in path.name.lower() else ". A table's name must end in .csv or .tsv"
+            raise InputError(f"{path}:{line}: invalid JSON: {error.msg} ({found}){hint}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{line}: invalid JSON: {error}") from None
         yield Row(value, f"{path}:{line}", path)
@@ -168,7 +179,14 @@ def _read_csv(stream: TextIO, path: Path, columns: Collection[str]) -> Iterator[
             return
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(f"{place}: {len(cells)} cells under {len(names)} columns. Quote cells with {delimiter!r}.")
+        if delimiter == "\t" and any(_swallows_rows(cell, len(names)) for cell in cells):
+            raise InputError(f"{place}: a quote opens a cell that runs on into further rows. Write it as two quotes.")
         value = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell.strip()}
         # Files that were joined end to end repeat their header.
         if value and list(map(column_name, cells)) != names:
-            yield Row(value, place, path)
+            yield Row(value, place, path, decimal_commas=delimiter == ";")
+
+
+def _swallows_rows(cell: str, width: int) -> bool:
+    """Many writers of tab-separated text quote nothing, and a quote at a cell's start is then part of its text."""
+    return "\n" in cell and cell.count("\t") >= max(1, width - 1) * cell.count("\n")

@@ -37,6 +37,19 @@ MATHS_FILES += ["gsm8k/test.jsonl", "gsm8k/train.jsonl"]
         ("(3, \\pi/2)", "\\left( 3, \\frac{\\pi}{2} \\right)"),
         ("2, 1", "$1$,$2$"),
         ("Evelyn", "\\text{Evelyn}"),
+        ("2(3)", "6"),
+        ("\\log_2(8)", "3"),
+        ("(x+1)(x-1)", "x^2-1"),
+        ("18 dollars", "18"),
+        ("5 cm", "5"),
+        ("864", "864 \\mbox{ inches}^2"),
+        ("m 2+n", "n+2 m"),
+        ("3+9=12", "12"),
+        ("\\theta = 5", "5"),
+        ("4:30 pm", "4:30 \\text{ p.m.}"),
+        ("52", "52_8"),
+        ("120, 240", "$120$,$240$"),
+        ("120,240", "$120$,$240$"),
     ],
 )
 def test_equal_answers(answer, gold):
@@ -61,6 +74,20 @@ def test_equal_answers(answer, gold):
         ("12} {13", "12"),
         ("1,2", "12"),
         ("-12", "12"),
+        ("5", "5t"),
+        ("2", "2 m"),
+        ("n+2", "n+2m"),
+        ("2(3)", "5"),
+        ("12\\text{ or 11}", "12"),
+        ("2\\text{ million}", "2"),
+        ("2 million", "2"),
+        ("4:30 \\text{ p.m.}", "4:30 \\text{ a.m.}"),
+        ("4:30", "2:15"),
+        ("seat", "\\text{east}"),
+        ("DCBA", "ABCD"),
+        ("52_9", "52_8"),
+        ("11=12", "12"),
+        ("120240", "$120$,$240$"),
         ("12%", "13%"),
         ("%" * 1500, "0"),
         ("100001.5", "100001"),
@@ -93,6 +120,16 @@ def test_a_power_tower_times_out_in_any_thread_and_the_next_answer_is_graded():
 )
 def test_the_answer_is_the_last_one_marked(reply, answer):
     assert extract_answer(reply) == answer
+
+
+@pytest.mark.parametrize("reply", ["So it is.\n#### 72", "So it is.\nAnswer: 72", "\\boxed{72}\n#### 3"])
+def test_a_marked_last_line_is_the_answer_where_there_is_no_box(reply):
+    assert play(PythonEnv([{"problem": "8 * 9?", "answer": 72}]), "0", [reply]).success
+
+
+def test_a_problem_keeps_its_context():
+    env = PythonEnv([{"context": "Let T=5.", "question": "Compute T+1.", "final_answer": ["6"]}])
+    assert env.reset()[0][-1]["content"] == "Let T=5.\nCompute T+1."
 
 
 def test_the_grader_agrees_with_the_recorded_verdicts(data):

@@ -33,7 +33,9 @@ def test_a_folder_imports_only_from_those_above_it(folder):
         assert not {module.removeprefix("toolgym.").partition(".")[0] for module in modules} & below, file
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{n}.md" for n in ("environments", "rewards", "search", "python"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{n}.md" for n in ("environments", "rewards", "search", "python"))]
+)
 def test_the_python_examples_of_the_docs_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

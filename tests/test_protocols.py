@@ -124,3 +124,19 @@ def test_references_and_structured_calls_work_under_every_format(kind, own, name
 def test_an_inline_format_is_refused_where_it_cannot_call_the_tools():
     with pytest.raises(InputError, match="one tool, search"):
         FilesystemEnv(call_format="search_r1")
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("<answer> Douro </answer>\nNext? <think> hm </think> <answer> Paris </answer>", "Douro"),
+        ("<answer> Tagus </answer> <answer> Douro </answer>", "Tagus"),
+        ("<answer> Douro </answer>\n<think> hm", "Douro"),
+        ("<think> <answer> Tagus </answer>? </think> <answer> Douro </answer>", "Douro"),
+        ("<answer> Tagus </answer>? </think> <answer> Douro </answer>", "Douro"),
+    ],
+)
+def test_under_search_r1_the_first_answer_outside_reasoning_ends_the_message(reply, answer):
+    env = SearchEnv([{"question": "Which river?", "answer": "Douro"}], call_format="search_r1")
+    env.reset()
+    assert env.step(reply)[-1]["answer"] == answer

@@ -7,7 +7,7 @@ import pandas
 import pytest
 from helpers import write_lines
 
-from toolgym.envs import InputError, play_reference, sources
+from toolgym.envs import InputError, play, play_reference, sources
 from toolgym.envs.search import SearchEnv
 from toolgym.envs.search.corpus import Corpus, Passage
 
@@ -24,6 +24,7 @@ FILES = {
     "bamboogle/data.json": (125, 0, 0),
     "gsm8k/test.jsonl": (1319, 0, 0),
     "gsm8k/train.jsonl": (7473, 0, 0),
+    "math_generations/example_model_solutions.jsonl": (1319, 0, 0),
     "math500/test.jsonl": (500, 0, 0),
     "aime24/test.jsonl": (30, 0, 0),
     "aime25/test.jsonl": (30, 0, 0),
@@ -199,3 +200,58 @@ def test_real_corpora_load_whole_in_any_form(data, file, size, tmp_path):
     for name in ("titled.csv", "rows.JSONL.GZ", "pandas.csv"):
         SAVERS[name]([row.value for row in sources.read_rows(data / file)], tmp_path / name)
         assert list(Corpus(tmp_path / name)) == passages
+
+
+@pytest.mark.parametrize(
+    ("row", "gold"),
+    [
+        ({"solution": "We get $x=\\boxed 9$."}, "9"),
+        ({"solution": "So $\\fbox{12}$."}, "12"),
+        ({"ground_truth": "9 * 2 = 18\nA: 18"}, "18"),
+        ({"answer": '"Heroes" [single]'}, '"Heroes" [single]'),
+        ({"answer": "x", "metadata": {"context": {"title": None, "sentences": None}}}, "x"),
+    ],
+)
+def test_golds_in_rarer_forms(row, gold):
+    assert answers([{"question": "Q?"} | row]) == [[gold]]
+
+
+@pytest.mark.parametrize("solution", ["There are $\\boxed{}$ primes.", "By symmetry the claim holds."])
+def test_a_solution_without_an_answer_is_named(solution):
+    with pytest.raises(InputError, match=r"rows\[0\].*no answer"):
+        load([{"question": "Q?", "solution": solution}])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.tsv", 'question\tanswer\n"Heroes is by?\tBowie\nQ?\tA\nSize 7"\tB\n', "runs on into further rows"),
+        ("a.csv", "question;answer\nHalf of 3?;1,5\n", "one number or two"),
+        ("a.txt", "question\tanswer\nQ?\tA\n", "must end in .csv"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load(tmp_path / name)
+
+
+def test_floats_of_a_table_are_graded_as_the_numbers_that_were_meant(tmp_path):
+    table = pandas.DataFrame({"question": ["When?", "How much?"], "answer": [1969, 1234.56]})
+    table.astype({"answer": "float32"}).to_parquet(tmp_path / "a.parquet")
+    env = SearchEnv(tmp_path / "a.parquet")
+    assert play(env, "0", ["1969"]).success and play(env, "1", ["1234.56"]).success
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"corpus": {"d1": "Porto lies on the Douro"}}, "Give rows"),
+        ({"corpus": pandas.DataFrame({"text": ["a"]})}, "to_dict"),
+        ({"corpus": [{"name": "Porto", "text": "A city."}], "corpus_columns": {"title": "nmae"}}, "No row fills"),
+        ({"columns": {"id": "uidd"}}, "No row fills"),
+    ],
+)
+def test_a_corpus_or_a_column_that_would_be_misread_is_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        load([{"question": "Q?", "answer": "A"}], **options)

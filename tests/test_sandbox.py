@@ -218,6 +218,7 @@ def test_code_can_neither_signal_nor_start_processes(env):
         ("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "Error"),
         ("open('big', 'wb').write(bytes(9 * 2**20))", "Errno"),
         ("import time\nfor n in range(99): open(str(n), 'wb').write(bytes(2**20)); time.sleep(0.01)", "disk|space"),
+        ("for n in 'ab': open(n, 'wb').write(bytes(5 * 2**20))", "disk|space"),
         ("import os\nwhile True: os.mkdir('d'); os.chdir('d')", "disk|space"),
         ("import os\nos._exit(3)", "status 3"),
         ("import ctypes\nctypes.string_at(0)", "Segmentation fault"),

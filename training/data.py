@@ -78,25 +78,26 @@ def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
             train = whole.split(own.split) if own.split else whole.only(set(whole.ids) - set(validation.ids))
         else:
             train, test = whole.split(train_split), whole.split(test_split)
-        train = _without_twins(train, test)
+        validation = _without_twins(validation, "validation", test)
+        train = _without_twins(train, "training", test, validation)
     if not train:
         raise InputError("No task is left to train on.")
     return Suites(Suite(own, train), Suite(own, validation), Suite(own, test), _demonstrations(own, train))
 
 
-def _without_twins(train: TaskList, test: TaskSet) -> TaskList:
-    """Training on a test task under another id would inflate the held-out figure."""
+def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskList:
+    """Training on a held-out task under another id would inflate the held-out figure."""
 
     def content(task: Task) -> str:
         # A question is the same one whichever passages come with it.
         return repr(([turn.user for turn in task.turns], "answers" in task.setup or task.setup))
 
-    tested = set(map(content, test))
-    twins = [task.id for task in train if content(task) in tested]
+    tested = {content(task) for others in held_out for task in others}
+    twins = [task.id for task in tasks if content(task) in tested]
     if twins:
         named = ", ".join(twins[:20]) + f" and {len(twins) - 20} more" * (len(twins) > 20)
-        logger.warning("Left out of training, as they equal a test task: %s", named)
-    return train.only(set(train.ids) - set(twins))
+        logger.warning("Left out of %s, as they equal a held-out task: %s", purpose, named)
+    return tasks.only(set(tasks.ids) - set(twins))
 
 
 def _demonstrations(own: EnvOptions, train: TaskSet) -> Suite:

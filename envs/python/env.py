@@ -1,12 +1,15 @@
 """The Python tool as an environment."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..answers import extract_answer
 from ..errors import ToolError
 from ..question_env import QuestionEnv
+from ..question_rows import QUESTION_COLUMNS
 from ..tasks import TaskSet
 from ..tools import tool
 from ..types import CallRecord, Info, Task
@@ -14,6 +17,8 @@ from . import maths
 from .generator import GeneratedProblems
 from .sandboxes import open_sandbox
 from .session import CORES, Limits, Result, Session
+
+_MARKED_LINE = re.compile(r"(?:^Answer:|####)[ \t]*+(?=\S)", re.MULTILINE)
 
 
 class PythonEnv(QuestionEnv):
@@ -29,6 +34,7 @@ class PythonEnv(QuestionEnv):
 
     system_prompt = "Use Python to solve the problem. Then give the answer in \\boxed{}."
     answer_form = "\\boxed{{{}}}"
+    known_columns = QUESTION_COLUMNS | {"context": ("context",)}
     state: tuple[str, ...] = ()
 
     def __init__(
@@ -107,6 +113,12 @@ class PythonEnv(QuestionEnv):
     def probe(self) -> dict[str, str]:
         maths.probe()
         return {}
+
+    def read_answer(self, reply: str) -> str:
+        """Without a box, a last line may be marked as the prompts in verl's and DAPO's files ask."""
+        answer = extract_answer(reply)
+        *before, marked = _MARKED_LINE.split(answer.rpartition("\n")[2])
+        return marked if before else answer
 
     def grade(self, answer: str) -> bool:
         return any(maths.is_equal(answer, gold) for gold in self.task.setup["answers"])

@@ -14,6 +14,7 @@ import random
 import resource
 import select
 import signal
+import site
 import sys
 import traceback
 import types
@@ -79,12 +80,20 @@ def run_cell(code: str, number: int, namespace: dict[str, Any]) -> bool:
     return True
 
 
+def stored_bytes(folder: str) -> int:
+    try:
+        return sum(os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names)
+    except (OSError, RecursionError, MemoryError):
+        return 0
+
+
 def serve(settings: dict[str, Any]) -> NoReturn:
     """Answer the requests on file descriptor 0. Descriptor 1 carries all output."""
     requests, statuses = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(1, 2)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    site.setquit()
     sys.set_int_max_str_digits(0)
     # Seeded, so that a rerun repeats, and so that running the calls again restores their variables.
     random.seed(0)
@@ -93,11 +102,14 @@ def serve(settings: dict[str, Any]) -> NoReturn:
     # The model's classes and functions live in __main__, where pickle and dataclasses look for them.
     keep_alive, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")  # noqa: F841
     namespace = vars(sys.modules["__main__"])
-    sys.path.append(os.environ["HOME"])
+    sys.path.append(scratch := os.environ["HOME"])
     os.write(statuses, status_line(settings["mark"], "ok"))
     for number, line in enumerate(requests, 1):
-        succeeded = run_cell(json.loads(line), number, namespace)
-        os.write(statuses, status_line(settings["mark"], "ok" if succeeded else "raised"))
+        status = "ok" if run_cell(json.loads(line), number, namespace) else "raised"
+        # The quota is enforced from outside, a moment later. Checking here too blames the call that broke it.
+        if stored_bytes(scratch) > settings["disk_bytes"]:
+            status = "The code went over its disk quota."
+        os.write(statuses, status_line(settings["mark"], status))
     os._exit(0)
 
 

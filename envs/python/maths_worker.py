@@ -1,5 +1,6 @@
 """Compares pairs of maths answers, a line of JSON at a time. It is run as a script."""
 
+import dataclasses
 import faulthandler
 import json
 import logging
@@ -11,11 +12,13 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 DECIMALS = 6
+# Its own rule for units would take the t of 5t for one.
+_NORMALISATION = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
 
 
 def read(text: str) -> Any:
     # Delimited, since of a bare `2\sqrt{3}` math-verify would read only the 2.
-    options = [LatexExtractionConfig(boxed_match_priority=0)]
+    options = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALISATION)]
     return parse(f"\\boxed{{{text}}}", options, extraction_mode="first_match", parsing_timeout=None)
 
 

@@ -64,6 +64,7 @@ class Corpus:
             with row.blamed():
                 passage = row.value if isinstance(row.value, Passage) else read_passage(row.value, self._layout)
             yield passage
+        self._layout.refuse_unseen()
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -106,6 +107,8 @@ def _entries(value: Any, text_keys: Sequence[str]) -> Iterable[Any]:
     if isinstance(value, list | tuple):
         return value
     fields = {key: nested(item) for key, item in fields_of(value, "a list of passages").items()}
+    if not fields:
+        return []
     lists = [fields.get("title"), *[fields[key] for key in text_keys if key in fields][:1]]
     if not all(isinstance(item, list) for item in lists) or len({len(item or ()) for item in lists}) > 1:
         raise InputError(f"cannot find passages in an object with the keys {', '.join(fields)}")

@@ -57,7 +57,7 @@ class SearchEnv(QuestionEnv):
         self.instant = self._searches_own and retriever != "pyserini"
         # Questions can be looked at with no corpus. The first search, or a command's start, then asks for one.
         self._retriever = None
-        if self._retriever_options != (None, None, corpus_columns):
+        if retriever or self._retriever_options[1] is not None:
             self._retriever = open_retriever(*self._retriever_options)
 
     @tool
@@ -81,6 +81,8 @@ class SearchEnv(QuestionEnv):
         return f"[{rank}] {text}" if text.startswith(title) else f"[{rank}] {title}: {text}"
 
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        if not self._searches_own:
+            logger.warning("The generated questions are about invented things. Give tasks= that suit your corpus.")
         return GeneratedQuestions(split or "train", level or "mixed")
 
     def read_setup(self, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ..errors import InputError, unknown
 from ..processes import per_process
-from ..sources import Source
+from ..sources import Source, read_rows
 from . import bm25, lucene
 from .corpus import Corpus, Passage
 from .remote import HttpRetriever
@@ -95,7 +95,7 @@ def open_retriever(kind: str | None, corpus: Corpus | Source | None, columns: Ma
         changed = (path.stat().st_size, path.stat().st_ctime_ns) if path.exists() else None
         name = str(path.resolve()) if changed else os.fspath(corpus)
         return _named(kind, name, changed, tuple((columns or {}).items()))
-    corpus = corpus if isinstance(corpus, Corpus) else Corpus(list(corpus), columns)
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus([row.value for row in read_rows(corpus)], columns)
     recent, key = _recent(), (kind or "bm25", corpus.fingerprint)
     retriever = recent[key] = recent.pop(key) if key in recent else _indexed(key[0], corpus)
     if len(recent) > _MAX_KEPT:
