@@ -14,7 +14,7 @@ class AlgoConfig(Options):
     name: Annotated[str, Field(pattern="^grpo$")] = "grpo"
     tasks_per_step: PositiveInt | None = None
     group_size: Annotated[int, Field(ge=2)] | None = None
-    temperature: PositiveFloat = 1.0
+    temperature: PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     decay_steps: PositiveInt | None = None
     clip: PositiveFloat = 0.2
@@ -22,6 +22,7 @@ class AlgoConfig(Options):
     epochs: PositiveInt = 1
     groups_per_update: PositiveInt | None = None
     skip_flat_groups: bool = True
+    contested_only: bool | None = None
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
 

@@ -88,7 +88,7 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
         seen["clipped"].append(clipped.float())
         return loss
 
-    loss = learner.backward([example.trace for example in examples], token_loss, config.temperature)
+    loss = learner.backward([example.trace for example in examples], token_loss, config.temperature or 1.0)
     return {"loss": loss} | {name: torch.cat(values).mean().item() for name, values in seen.items()}
 
 
@@ -96,6 +96,6 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
 def _score_reference(reference: Policy, examples: Sequence[Example], budget: int, config: AlgoConfig) -> None:
     for batch in reference.pack([example.trace for example in examples], budget):
         traces = [examples[index].trace for index in batch]
-        scores = reference.logprobs(traces, config.temperature).split([len(trace.trained) for trace in traces])
+        scores = reference.logprobs(traces, config.temperature or 1.0).split([len(trace.trained) for trace in traces])
         for index, own in zip(batch, scores, strict=True):
             examples[index].reference = own

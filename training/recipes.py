@@ -20,27 +20,35 @@ class Recipe:
     warmup_episodes: int
     warmup_batch_size: int
     warmup_lr: float
+    temperature: float = 1.0
+    contested_only: bool = False
     # Room for any reply to an easy generated task. More would only let an untrained model ramble for minutes.
-    easy_reply_tokens: int | None = None
+    reply_tokens: int | None = None
 
 
 ON_GPU = Recipe(100, 32, 8, 16, 2e-6, warmup_episodes=288, warmup_batch_size=4, warmup_lr=2e-5)
-ON_CPU = Recipe(12, 12, 4, 3, 3e-5, warmup_episodes=128, warmup_batch_size=2, warmup_lr=2e-4)
-_ON_CPU_BY_ENV = {
-    "ToolFilesystem-v0": replace(ON_CPU, easy_reply_tokens=64),
-    "ToolSearch-v0": replace(ON_CPU, warmup_episodes=24, easy_reply_tokens=48),
-    "ToolPython-v0": replace(ON_CPU, warmup_episodes=24, easy_reply_tokens=64),
+ON_CPU = Recipe(16, 12, 4, 3, 3e-5, warmup_episodes=128, warmup_batch_size=2, warmup_lr=2e-4)
+_QUESTIONS_ON_CPU = replace(ON_CPU, steps=36, warmup_episodes=24)
+_ON_CPU_BY_ENV = {"ToolSearch-v0": _QUESTIONS_ON_CPU, "ToolPython-v0": _QUESTIONS_ON_CPU}
+_EASY_ON_CPU = {
+    "ToolFilesystem-v0": replace(
+        ON_CPU, tasks_per_step=20, groups_per_update=2, temperature=0.8, contested_only=True, reply_tokens=64
+    ),
+    "ToolSearch-v0": replace(_QUESTIONS_ON_CPU, reply_tokens=48),
+    "ToolPython-v0": replace(_QUESTIONS_ON_CPU, reply_tokens=64),
 }
 
 
 def recipe_for(config: TrainConfig) -> Recipe:
-    return _ON_CPU_BY_ENV.get(config.env.id, ON_CPU) if config.device == "cpu" else ON_GPU
+    if config.device != "cpu":
+        return ON_GPU
+    is_easy = config.env.tasks is None and config.env.level == "easy"
+    return (_EASY_ON_CPU if is_easy else _ON_CPU_BY_ENV).get(config.env.id, ON_CPU)
 
 
 def reply_tokens(config: TrainConfig, chat: Chat) -> int | None:
     """A shorter limit than the hardware's, where the tasks and the call format are known to need no more."""
-    is_brief = config.env.tasks is None and config.env.level == "easy" and chat.call_format.name == "python"
-    return recipe_for(config).easy_reply_tokens if is_brief and config.eval.tasks is None else None
+    return recipe_for(config).reply_tokens if chat.call_format.name == "python" and config.eval.tasks is None else None
 
 
 def fill_in(config: TrainConfig, hardware: Hardware) -> None:
@@ -53,9 +61,15 @@ def fill_in(config: TrainConfig, hardware: Hardware) -> None:
     # A short run is the start of a default one, so that extending it gives the same result.
     algo.decay_steps = algo.decay_steps or max(config.steps, recipe.steps)
     algo.lr = recipe.lr if algo.lr is None else algo.lr
+    algo.temperature = algo.temperature or recipe.temperature
+    if algo.contested_only is None:
+        # Any other reward was chosen for what it says of the groups that this would drop.
+        algo.contested_only = recipe.contested_only and config.reward.name == "procedural"
     warmup.batch_size = warmup.batch_size or recipe.warmup_batch_size
     warmup.lr = recipe.warmup_lr if warmup.lr is None else warmup.lr
     logger.info(
         "GRPO: %d steps of %d tasks x %d episodes, at a rate of %g",
         *(config.steps, algo.tasks_per_step, algo.group_size, algo.lr),
     )
+    if algo.contested_only:
+        logger.info("Only groups with both a success and a failure are trained on.")

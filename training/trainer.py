@@ -132,12 +132,12 @@ class Trainer:
                 if not metrics["calls"]:
                     logger.warning("The model made no call. Look at dry_run=true, or raise warmup.episodes.")
                 if not metrics["groups_with_signal"]:
-                    logger.warning("This step gave no gradient: within each group, all episodes scored the same.")
+                    logger.warning("This step gave no gradient: no group's episodes differ enough to learn from.")
 
     def _step(self) -> dict[str, float]:
         """tasks -> episodes -> rewards -> advantages -> weights -> sampler"""
         algo, step, size = self.config.algo, self.state.step, self.config.algo.group_size
-        assert algo.tasks_per_step and size
+        assert algo.tasks_per_step and size and algo.temperature
         started = time.perf_counter()
         drawn = self.data.train.tasks.draw(f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
         jobs = [
@@ -154,7 +154,9 @@ class Trainer:
         groups: list[grpo.Group] = []
         # A group is one draw: a task that is drawn twice makes two.
         for group in (slice(start, start + size) for start in range(0, len(jobs), size)):
-            advantages += estimators.grpo(scores[group], standardise=algo.standardise)
+            own = estimators.grpo(scores[group], standardise=algo.standardise)
+            is_contested = len({episode.success for episode in episodes[group] if not episode.failure}) > 1
+            advantages += own if is_contested or not algo.contested_only else [[0.0] * len(steps) for steps in own]
             members = zip(rollouts[group], advantages[group], strict=True)
             groups.append([grpo.Example(rollout.trace, steps) for rollout, steps in members if steps])
         groups = list(filter(None, groups))
