@@ -45,6 +45,12 @@ def exact_match(answer: str, golds: Iterable[str]) -> bool:
     return any(given in (words(gold), words(re.sub(r"\A(\d+)\.0\Z", r"\1", gold))) for gold in golds)
 
 
+def contains(text: str, golds: Iterable[str]) -> bool:
+    """Whether the words of some gold stand together in the text."""
+    padded = f" {' '.join(words(text))} "
+    return any(f" {' '.join(gold)} " in padded for gold in map(words, golds) if gold)
+
+
 def f1(answer: str, golds: list[str]) -> float:
     """The best overlap of words with any gold."""
     if exact_match(answer, golds):

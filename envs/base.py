@@ -10,6 +10,7 @@ from .actions import read_action
 from .errors import InputError, unknown
 from .formats import get_format
 from .grading import check_task, judge_turn, replay_references
+from .necessity import necessary_calls
 from .protocols import InlineFormat
 from .rows import Row
 from .sources import Source, read_rows
@@ -106,6 +107,10 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         """The facts that end a user turn, `state_ok` among them. `reply` is None if a limit cut the turn off."""
         return judge_turn(self, self._expectations[turn], calls, reply)
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        """For each call of an episode, whether it moved the task forward. Call it after a reset to that task."""
+        return necessary_calls(self, self._expectations, steps)
 
     def closing_reply(self, turn: Turn) -> str:
         """What the reference says after its calls."""

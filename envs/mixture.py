@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -75,6 +75,9 @@ class MixedEnv(ToolEnv):
 
     def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
         yield from self._parts[self._name].reference_actions(demonstrate=demonstrate)
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        return self._parts[self._name].necessary_calls(steps)
 
     def probe(self) -> dict[str, str]:
         return {f"{name}/{key}": value for name, part in self._parts.items() for key, value in part.probe().items()}

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from .answers import extract_answer
+from .answers import contains, extract_answer
 from .base import ToolEnv
 from .columns import Layout, as_text, by_rows
 from .errors import InputError
@@ -43,6 +43,19 @@ class QuestionEnv(ToolEnv):
     def measure(self, answer: str) -> dict[str, float]:
         """Figures to report beside success."""
         return {}
+
+    def findings(self, call: CallRecord) -> set[Hashable]:
+        """What a call brought that the task needs. By default the answer, if its result spells that out."""
+        return {"answer"} if contains(call["output"], self.task.setup["answers"]) else set()
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        known: set[Hashable] = set()
+        verdicts = []
+        for call in (call for step in steps for call in step["calls"]):
+            new = set() if call["error"] else self.findings(call) - known
+            known |= new
+            verdicts.append(bool(new))
+        return verdicts
 
     def read_setup(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {"answers": read_answers(fields, self.layout)}

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,9 @@ from .sandboxes import open_sandbox
 from .session import CORES, Limits, Result, Session
 
 _MARKED_LINE = re.compile(r"(?:^Answer:|####)[ \t]*+(?=\S)", re.MULTILINE)
+# A call that prints a long list would hit any value by chance, so only its last lines can hold a finding.
+_LINES_READ = 5
+_LAST_NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?(?=[.\s]*\Z)")
 
 
 class PythonEnv(QuestionEnv):
@@ -122,6 +125,18 @@ class PythonEnv(QuestionEnv):
 
     def grade(self, answer: str) -> bool:
         return any(maths.is_equal(answer, gold) for gold in self.task.setup["answers"])
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        # What the reference prints before its last call is an intermediate value.
+        self._intermediates = [self.run_call(call)["output"] for call in self.task.turns[0].reference[:-1]]
+        self.restore(())
+        return super().necessary_calls(steps)
+
+    def findings(self, call: CallRecord) -> set[Hashable]:
+        lines = call["output"].strip().splitlines()[-_LINES_READ:]
+        values = {*lines, *(number for line in lines for number in _LAST_NUMBER.findall(line))}
+        found: set[Hashable] = {known for known in self._intermediates if any(maths.is_equal(v, known) for v in values)}
+        return found | ({"answer"} if any(map(self.grade, values)) else set())
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         self.close()  # The episode is over, and the environment may lie idle for long.

@@ -62,7 +62,8 @@ def run_cell(code: str, number: int, namespace: dict[str, Any]) -> bool:
     linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
     try:
         tree = ast.parse(code, name)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last = tree.body[-1] if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        tree.body = tree.body[:-1] if last else tree.body
         body = compile(tree, name, "exec")
         expression = compile(ast.Expression(last.value), name, "eval") if last else None
         exec(body, namespace)

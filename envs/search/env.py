@@ -1,8 +1,7 @@
 """The search tool as an environment."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..answers import exact_match, f1
@@ -12,7 +11,7 @@ from ..question_rows import QUESTION_COLUMNS
 from ..sources import Source
 from ..tasks import TaskSet
 from ..tools import tool
-from ..types import Task
+from ..types import CallRecord, Task
 from .corpus import Corpus, Passage, read_own_passages, read_supporting_titles
 from .generator import GeneratedQuestions
 from .indexes import open_retriever
@@ -69,10 +68,13 @@ class SearchEnv(QuestionEnv):
         """
         if not query.strip():
             raise ToolError("the query is empty")
-        retriever = self._retriever or open_retriever(*self._retriever_options)
-        found = retriever.search(query[:MAX_QUERY_CHARS], self._top_k)
+        found = self._retrieve(query)
         self._seen.update(found)
         return "\n".join(self._show(rank, passage) for rank, passage in enumerate(found, 1)) or "No passage matches."
+
+    def _retrieve(self, query: str) -> list[Passage]:
+        retriever = self._retriever or open_retriever(*self._retriever_options)
+        return retriever.search(query[:MAX_QUERY_CHARS], self._top_k)
 
     def _show(self, rank: int, passage: Passage) -> str:
         title, text = (" ".join(part.split()) for part in passage)
@@ -114,11 +116,19 @@ class SearchEnv(QuestionEnv):
     def measure(self, answer: str) -> dict[str, float]:
         metrics = {"f1": f1(answer, self.task.setup["answers"])}
         if supporting := self.task.setup["supporting"]:
-            # Another corpus cuts its articles in other places, so there only the title can match.
-            titles = {passage.title.casefold() for passage in self._seen if passage.title}
-            metrics["recall"] = fmean(
-                passage in self._seen
-                or (not (self._searches_own and passage.text) and passage.title.casefold() in titles)
-                for passage in supporting
-            )
+            metrics["recall"] = len(self._supporting_among(self._seen)) / len(supporting)
         return metrics
+
+    def findings(self, call: CallRecord) -> set[Hashable]:
+        if not self.task.setup["supporting"]:
+            return super().findings(call)
+        return set(self._supporting_among(self._retrieve(call["arguments"]["query"])))
+
+    def _supporting_among(self, found: Collection[Passage]) -> list[Passage]:
+        # Another corpus cuts its articles in other places, so there only the title can match.
+        titles = {passage.title.casefold() for passage in found if passage.title}
+        return [
+            passage
+            for passage in self.task.setup["supporting"]
+            if passage in found or (not (self._searches_own and passage.text) and passage.title.casefold() in titles)
+        ]

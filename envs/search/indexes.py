@@ -12,6 +12,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from ..cache import cache_folder
 from ..errors import InputError, unknown
 from ..processes import per_process
 from ..sources import Source, read_rows
@@ -25,11 +26,6 @@ BUILDERS = {"bm25": bm25.build, "pyserini": lucene.build}
 _MANIFEST = "toolgym-index.json"
 _MAX_KEPT = 8
 _SCHEMES = ("http://", "https://")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "toolgym")
-    return Path(os.environ.get("TOOLGYM_CACHE") or default).expanduser()
 
 
 def build_index(corpus: Corpus, kind: str, out: Path | None = None) -> Path:
