@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from ..envs import CallFormat, InputError, Message, Schema, get_format
 from ..envs.formats import FORMATS, TOOL_FORMATS
 from ..envs.protocols import InlineFormat
+from .listing import describe_tools
 from .trace import Trace
 
 # Text is tokenized in pieces at this mark. Put inside a control token's spelling, it keeps that spelling text.
@@ -203,22 +204,3 @@ def _spellings(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def _as_text(controls: re.Pattern[str], text: str) -> str:
     return controls.sub(rf"\g<0>{_BREAK}", text)
-
-
-def describe_tools(tools: Sequence[Schema]) -> str:
-    """One line a tool: its signature and the first paragraph of its description."""
-    lines = ["Tools:"]
-    for tool in tools:
-        function = tool.get("function", tool)
-        properties = (function.get("parameters") or {}).get("properties") or {}
-        parameters = ", ".join(_describe_parameter(name, schema) for name, schema in properties.items())
-        summary = (function.get("description") or "").partition("\n\n")[0].replace("\n", " ")
-        lines.append(f"{function['name']}({parameters}): {summary}")
-    return "\n".join(lines)
-
-
-def _describe_parameter(name: str, schema: Schema) -> str:
-    kinds = [option.get("type", "object") for option in schema.get("anyOf", [schema])]
-    shown = "|".join(map(json.dumps, schema["enum"]) if "enum" in schema else (str(k) for k in kinds if k != "null"))
-    default = f"={schema['default']!r}" if "default" in schema else ""
-    return f"{name}{default}" if shown == "string" else f"{name}: {shown}{default}"

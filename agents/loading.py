@@ -21,7 +21,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
@@ -31,7 +31,7 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def load_chat(name: str, call_format: str | None = None, use_template: bool | None = None) -> Chat:
-    with _loading(name):
+    with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
     stop_ids = None
     with suppress(OSError):  # A model need not ship a generation config.
@@ -40,7 +40,7 @@ def load_chat(name: str, call_format: str | None = None, use_template: bool | No
 
 
 def load_policy(name: str, device: str = "cpu", precision: str = "fp32", *, forest: bool = True) -> Policy:
-    with _loading(name):
+    with loading(name):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return Policy(model.to(device), DTYPES[precision], forest=forest)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,16 @@ from .forest import Forest, pack_forests, pack_rows
 from .trace import Trace
 
 LOGITS_PER_CHUNK = 2**25
+
+
+class Readable(Protocol):
+    """Tokens, and the positions among them whose hidden states are wanted."""
+
+    @property
+    def context(self) -> list[int]: ...
+
+    @property
+    def read_at(self) -> list[int]: ...
 
 
 class Policy:
@@ -41,18 +51,21 @@ class Policy:
         twin.model = copy.deepcopy(self.model).requires_grad_(False)
         return twin
 
-    def pack(self, traces: Sequence[Trace], budget: int) -> list[list[int]]:
-        """The traces' indices in micro-batches of at most `budget` computed tokens."""
-        return (pack_rows if self.rows_reason else pack_forests)([trace.context for trace in traces], budget)
+    def pack(self, items: Sequence[Readable], budget: int) -> list[list[int]]:
+        """The items' indices in micro-batches of at most `budget` computed tokens."""
+        return (pack_rows if self.rows_reason else pack_forests)([item.context for item in items], budget)
+
+    def read(self, items: Sequence[Readable]) -> tuple[Tensor, Slots]:
+        """Last hidden states, and which of them each wanted position has, item after item."""
+        read = self._read_rows if self.rows_reason else self._read_forest
+        with self._autocast():
+            hidden, paths = read([item.context for item in items])
+        return hidden, np.concatenate([path[item.read_at] for path, item in zip(paths, items, strict=True)])
 
     def logprobs(self, traces: Sequence[Trace], temperature: float = 1.0) -> Tensor:
         """The log-probability of each of the model's own tokens, trace after trace."""
-        read = self._read_rows if self.rows_reason else self._read_forest
-        with self._autocast():
-            hidden, paths = read([trace.context for trace in traces])
-        trained = [np.array(trace.trained, dtype=np.int64) for trace in traces]
-        predictors = np.concatenate([path[own - 1] for path, own in zip(paths, trained, strict=True)])
-        targets = np.concatenate([np.array(trace.ids)[own] for trace, own in zip(traces, trained, strict=True)])
+        hidden, predictors = self.read(traces)
+        targets = np.concatenate([np.array(trace.ids)[trace.trained] for trace in traces])
 
         # Logits are made once for each place that predicts a trained token, a chunk at a time.
         places, place_of = np.unique(predictors, return_inverse=True)

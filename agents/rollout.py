@@ -11,7 +11,7 @@ from typing import Any
 from ..envs import Episode, InputError, ToolEnv
 from .chat import Chat
 from .sampler import Completion, Request, Sampler
-from .trace import Rollout
+from .trace import Job, Rollout
 
 # Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
 _GRACE = 0.05
@@ -26,12 +26,6 @@ class Limits:
     max_result_tokens: int = 1024
     max_episode_tokens: int = 8192
     concurrency: int = 64
-
-
-@dataclass(frozen=True)
-class Job:
-    task_id: str
-    seed: str
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,12 @@ from dataclasses import dataclass, field
 from ..envs import Episode
 
 
+@dataclass(frozen=True)
+class Job:
+    task_id: str
+    seed: str
+
+
 @dataclass
 class Trace:
     """It only grows, so each token is trained in the context that it was sampled in."""
@@ -23,6 +29,11 @@ class Trace:
     def trained(self) -> list[int]:
         """The positions of the model's own tokens."""
         return [position for start, end in self.spans for position in range(start, end)]
+
+    @property
+    def read_at(self) -> list[int]:
+        """The positions whose states predict the model's own tokens."""
+        return [position - 1 for position in self.trained]
 
     @property
     def context(self) -> list[int]:

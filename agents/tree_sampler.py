@@ -46,6 +46,9 @@ class TreeSampler(TorchSampler):
 
     def _drop(self, episode: int) -> None:
         self._shorten(self._contexts.pop(episode, _Context()), 0)
+        # The order of the slots decides the rounding, and a resumed run has sampled other things before.
+        if not self._contexts:
+            self._forget()
 
     def _shorten(self, context: _Context, length: int) -> None:
         while len(context.slots) > length:

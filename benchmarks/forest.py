@@ -12,7 +12,7 @@ from toolgym.agents.hardware import detect
 from toolgym.agents.loading import load_policy
 from toolgym.agents.trace import Trace
 from toolgym.envs.sources import read_rows
-from toolgym.training import grpo
+from toolgym.training import policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig
 from toolgym.training.learner import Learner
 
@@ -28,7 +28,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     rows = [row.value for row in read_rows(arguments.batch)]
-    examples = [grpo.Example(Trace(**row["trace"]), row["advantages"]) for row in rows if row["advantages"]]
+    examples = [
+        policy_update.Example.by_step(Trace(**row["trace"]), row["advantages"]) for row in rows if row["advantages"]
+    ]
     traces = [example.trace for example in examples]
     seconds, tokens, gradients = {}, {}, {}
     for layout in ("forest", "rows"):
@@ -38,11 +40,11 @@ def main() -> None:
         tokens[layout] = sum(
             len(batch) * max(map(len, batch)) if policy.rows_reason else len(Forest(batch).tokens) for batch in batches
         )
-        grpo.backward(learner, examples[:2], AlgoConfig())  # The first pass pays for allocations.
+        policy_update.backward(learner, examples[:2], AlgoConfig())  # The first pass pays for allocations.
         timings = []
         for _ in range(arguments.repeats):
             started = time.perf_counter()
-            grpo.backward(learner, examples, AlgoConfig())
+            policy_update.backward(learner, examples, AlgoConfig())
             timings.append(time.perf_counter() - started)
         seconds[layout] = round(min(timings), 2)
         gradients[layout] = torch.cat([p.grad.flatten() for p in policy.model.parameters() if p.grad is not None])

@@ -8,12 +8,11 @@ from ..agents.chat import Chat
 from ..agents.hardware import Hardware, detect
 from ..agents.loading import load_chat, make_sampler
 from ..agents.policy import Policy
-from ..agents.rollout import Agent, Job, Limits
-from ..agents.trace import Rollout
+from ..agents.rollout import Agent, Limits
+from ..agents.trace import Job, Rollout
 from .build import Suite
 from .config import RunConfig
-from .display import progress
-from .metrics import check_failures
+from .players import evaluation_jobs, play_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +49,8 @@ class Actor:
         self._config = config
 
     def play(self, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None = None) -> list[Rollout]:
-        with progress(label, len(jobs)) as advance:
-            rollouts = self.agent.run(suite.make_env, jobs, temperature, advance)
-        check_failures([rollout.episode for rollout in rollouts], self._config.max_failure_rate)
-        return rollouts
+        return play_jobs(self.agent, self._config.max_failure_rate, suite, jobs, temperature, label)
 
-    def evaluate(self, suite: Suite, limit: int | None, label: str, temperature: float = 0.0) -> list[Rollout]:
-        """One episode of each of the suite's first tasks."""
-        jobs = [Job(task_id, f"{self._config.seed}/eval/{task_id}") for task_id in suite.tasks.ids[:limit]]
-        return self.play(suite, jobs, temperature, label)
+    def evaluate(self, suite: Suite, limit: int | None, label: str) -> list[Rollout]:
+        """One greedy episode of each of the suite's first tasks."""
+        return self.play(suite, evaluation_jobs(suite.tasks.ids[:limit], self._config.seed), 0.0, label)

@@ -1,7 +1,7 @@
 """From options to environments and rewards. Nothing here loads a model, so bad input is refused quickly."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,7 +10,7 @@ from hydra.utils import get_method
 
 from ..envs import InputError, TaskSet, ToolEnv, play_reference
 from ..envs.mixture import MixedEnv, MixedTasks
-from ..rewards import Reward
+from ..rewards import PRESETS, Reward
 from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
 
 logger = logging.getLogger(__name__)
@@ -81,27 +81,31 @@ def mix(config: EnvConfig, parts: Mapping[str, Suite]) -> Suite:
     return Suite(config, MixedTasks({name: part.tasks for name, part in parts.items()}, weights), parts=parts)
 
 
-def load_held_out(config: EnvConfig) -> Suite:
-    """What an evaluation runs by default: the whole of a file, or the `test` split of generated tasks."""
+def load_suite(config: EnvConfig, generated_split: str | None = None, file_split: str | None = None) -> Suite:
+    """The tasks that the options name. The splits apply where the options give none, and are written into them."""
 
     def load(own: EnvOptions) -> Suite:
-        if own.tasks is None:
-            own.split = own.split or "test"
+        own.split = own.split or (generated_split if own.tasks is None else file_split)
         return Suite(own, load_tasks(own))
 
     parts = parts_of(config)
     return mix(config, {name: load(part) for name, part in parts.items()}) if parts else load(config)
 
 
-def make_reward(config: RewardConfig, suite: Suite) -> Reward:
-    """The reward, tried on the suite's references."""
-    terms = {}
-    for name, path in config.terms.items():
-        try:
-            terms[name] = get_method(path)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"reward.terms.{name}: cannot import {path}: {error.__cause__ or error}") from None
-    reward = Reward(config.weights, terms, config.forgive_detours, config.any_working_order)
+def imported(option: str, path: str) -> Callable[..., Any]:
+    try:
+        return get_method(path)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{option}: cannot import {path}: {error.__cause__ or error}") from None
+
+
+def make_reward(config: RewardConfig, suite: Suite, alpha: float = PRESETS["trm"].weights["trm"]) -> Reward:
+    """The reward, tried on the suite's references. `alpha` is the weight of `trm` where the options leave it open."""
+    terms = {name: imported(f"reward.terms.{name}", path) for name, path in config.terms.items()}
+    if config.weights.get("trm", 0) is None:
+        config.weights["trm"] = alpha
+    weights = {name: weight or 0.0 for name, weight in config.weights.items()}
+    reward = Reward(weights, terms, config.forgive_detours, config.any_working_order)
     with suite.make_env() as env:
         unfed = reward.unfed_terms(play_reference(env, task.id).steps for task in suite.tasks.sample())
     if unfed:

@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from hydra.core.config_store import ConfigStore
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..rewards import PRESETS
+
+RULES = "rules"  # In place of a reward model, the rule labels themselves.
+TargetName = Annotated[str, Field(pattern="^(product|necessity|quality|outcome)$")]
+Precision = Annotated[str, Field(pattern="^(fp32|bf16)$")]
 
 
 class Options:
@@ -40,12 +44,24 @@ class EnvConfig(EnvOptions):
 
 
 @dataclass
+class TrmConfig(Options):
+    model: str | None = None  # A folder, a hub name, or "rules". Without it, training builds one.
+    online: bool = False
+    online_lr: PositiveFloat = 1e-5
+    # For the one that training builds.
+    target: TargetName = "product"
+    base: str | None = None
+    tasks: PositiveInt | None = None
+
+
+@dataclass
 class RewardConfig(Options):
     name: str = "custom"
-    weights: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float | None] = field(default_factory=dict)  # None leaves that of `trm` to the algorithm.
     terms: dict[str, str] = field(default_factory=dict)  # Import paths of the user's own terms.
     forgive_detours: bool = True
     any_working_order: bool = True
+    trm: TrmConfig = field(default_factory=TrmConfig)
 
 
 @dataclass
@@ -57,7 +73,22 @@ class SamplingConfig(Options):
 
 
 @dataclass
-class RunConfig(Options):
+class EndpointConfig(Options):
+    url: str | None = None
+    key_variable: str = "TOOLGYM_API_KEY"  # The key itself is never an option, since options are stored.
+    concurrency: PositiveInt = 8
+    retries: NonNegativeInt = 4
+    timeout: PositiveFloat = 300.0
+
+
+@dataclass
+class CommandConfig(Options):
+    seed: int = 0
+    out: str | None = None
+
+
+@dataclass
+class RunConfig(CommandConfig):
     """An option that is None by default is chosen to suit the hardware or the model."""
 
     env: EnvConfig = field(default_factory=EnvConfig)
@@ -66,17 +97,21 @@ class RunConfig(Options):
     model: str | None = None
     chat_template: bool | None = None
     device: str | None = None
-    precision: Annotated[str, Field(pattern="^(fp32|bf16)$")] | None = None
-    seed: int = 0
-    out: str | None = None
+    precision: Precision | None = None
     max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
 
 
 @dataclass
-class EvalConfig(RunConfig):
+class PlayConfig(RunConfig):
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig)
     agent: Annotated[str, Field(pattern="^(model|reference)$")] = "model"
+
+
+@dataclass
+class EvalConfig(PlayConfig):
     limit: PositiveInt | None = None
-    temperature: NonNegativeFloat = 0.0
+    best_of: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None
 
 
 def _register() -> None:
@@ -85,7 +120,8 @@ def _register() -> None:
     # Every term is listed, so that any weight can be set without Hydra's "+".
     unweighted = dict.fromkeys((term for preset in PRESETS.values() for term in preset.weights), 0.0)
     for name, preset in PRESETS.items():
-        weights = unweighted | dict(preset.weights)
+        weights: dict[str, float | None] = {**unweighted, **preset.weights}
+        weights["trm"] = None if weights["trm"] else 0.0
         node = RewardConfig(name, weights, {}, preset.forgive_detours, preset.any_working_order)
         store.store(name, node, group="reward")
 

@@ -15,20 +15,31 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..envs import InputError
 from ..envs.errors import BackendError, explain, unknown
-from .config import RunConfig
+from .config import RULES, CommandConfig, RunConfig
 from .display import ConsoleHandler
 from .metrics import RunError
 
-Config = TypeVar("Config", bound=RunConfig)
+Config = TypeVar("Config", bound=CommandConfig)
+Section = TypeVar("Section")
 
 
-def checked(schema: type[Config], options: Any) -> Config:
+def checked(schema: type[Section], options: Any) -> Section:
     try:
         return TypeAdapter(schema).validate_python(OmegaConf.to_container(options, resolve=True, throw_on_missing=True))
     except ValidationError as error:
         raise InputError(f"Bad option: {explain(error)}") from None
     except OmegaConfBaseException as error:
         raise InputError(f"Bad option: {error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def anchor_paths(config: RunConfig, *others: tuple[object, str]) -> None:
+    """Make the options' paths absolute, since a run may be resumed or labelled from another working directory."""
+    trm = config.reward.trm
+    own = ((env, name) for env in (config.env, *config.env.parts.values()) for name in ("tasks", "corpus"))
+    for section, name in ((config, "model"), (trm, "model"), (trm, "base"), *own, *others):
+        value = getattr(section, name)
+        if value and not (section is trm and value == RULES) and Path(value).expanduser().exists():
+            setattr(section, name, str(Path(value).expanduser().resolve()))
 
 
 def option_names(node: Any, prefix: str = "") -> Iterator[str]:
@@ -43,7 +54,7 @@ def given_options() -> list[str]:
     return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
 
 
-def _refuse_typos(schema: type[RunConfig], arguments: list[str]) -> None:
+def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
     """Hydra would advise adding the mistyped option with "+"."""
     plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
     names = list(option_names(plain))

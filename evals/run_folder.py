@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from ..agents.trace import Rollout
 from ..envs import InputError
 from ..rewards import Reward, Score
-from .config import RunConfig
+from .config import CommandConfig
 from .display import conversation
 from .metrics import measure, score_all
 
@@ -69,7 +69,7 @@ class RunFolder:
             raise InputError(f"Another process is using {path}.") from None
 
     @classmethod
-    def create(cls, config: RunConfig, kind: str) -> Self:
+    def create(cls, config: CommandConfig, kind: str) -> Self:
         """A new folder: `out`, or else one in runs/ that is named after the time."""
         refuse_if_used(config.out)
         stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{kind}-seed{config.seed}"
@@ -86,6 +86,23 @@ class RunFolder:
             return cls(path)
         raise InputError(f"Another run has just taken {config.out}.")
 
+    @classmethod
+    def continued(cls, config: CommandConfig, kind: str, free: Collection[str] = ()) -> Self:
+        """The folder that the same command began, or else a new one. The options in `free` may have changed."""
+        path = Path(config.out or "").expanduser()
+        if config.out and (path / "config.yaml").exists():
+            stored = read_config(path)
+            for name, value in dataclasses.asdict(config).items():
+                if name not in ("out", *free) and stored.get(name, value) != value:
+                    raise InputError(f"{path} began with {name}={stored[name]}. Repeat that, or change out=.")
+            if stored.keys() - {field.name for field in dataclasses.fields(config)}:
+                refuse_if_used(config.out)
+            folder = cls(path)
+        else:
+            folder = cls.create(config, kind)
+        folder.write_config(config)
+        return folder
+
     def __enter__(self) -> Self:
         return self
 
@@ -94,7 +111,7 @@ class RunFolder:
             writer.close()
         self._lock.release()
 
-    def write_config(self, config: RunConfig) -> None:
+    def write_config(self, config: CommandConfig) -> None:
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(config)}
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(stored))
 
@@ -126,16 +143,26 @@ class RunFolder:
     def rewind_log(self, size: int) -> None:
         os.truncate(self._metrics, min(size, self.log_size()))
 
+    def episodes_file(self, name: str) -> Path:
+        return self.path / "episodes" / f"{name}.jsonl"
+
     def write_episodes(
-        self, name: str, rollouts: Iterable[Rollout], scores: Iterable[Score | None], extras: Iterable[Any] = ()
+        self,
+        name: str,
+        rollouts: Iterable[Rollout],
+        scores: Iterable[Score | None],
+        extras: Iterable[Any] = (),
+        *,
+        extend: bool = False,
     ) -> None:
-        lines = []
+        file = self.episodes_file(name)
+        lines = [file.read_text(encoding="utf-8")] if extend and file.exists() else []
         for rollout, score, extra in itertools.zip_longest(rollouts, scores, extras):
             record = {"version": FORMAT_VERSION, **vars(rollout.episode), "trace": vars(rollout.trace)}
             if score:
                 record |= {"success": rollout.episode.success, "reward": score.total, "score": vars(score)}
             lines.append(json.dumps(record | (extra or {})) + "\n")
-        write_atomically(self.path / "episodes" / f"{name}.jsonl", "".join(lines))
+        write_atomically(file, "".join(lines))
 
     def record_evaluation(
         self, phase: str, step: int, rollouts: Sequence[Rollout], reward: Reward, suffix: str = ""
@@ -149,5 +176,5 @@ class RunFolder:
         return metrics
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        with (self.path / "episodes" / f"{name}.jsonl").open(encoding="utf-8") as stream:
+        with self.episodes_file(name).open(encoding="utf-8") as stream:
             return [json.loads(line) for line in stream]

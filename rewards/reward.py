@@ -7,7 +7,7 @@ from functools import partial
 
 from ..envs import Info, InputError
 from ..envs.errors import unknown
-from . import correctness, error, format, order, outcome, state
+from . import correctness, error, format, order, outcome, state, trm
 from .turns import Term, per_turn
 
 
@@ -15,10 +15,16 @@ from .turns import Term, per_turn
 class Score:
     steps: list[float]  # The weighted reward of each step.
     terms: dict[str, float]  # Each term's unweighted sum, whatever its weight.
+    trm: list[float | None] = field(default_factory=list)  # Each step's unweighted `trm`, or None if it has none.
+    alpha: float = 0.0  # Its weight.
 
     @property
     def total(self) -> float:
         return math.fsum(self.steps)
+
+    @property
+    def without_trm(self) -> float:
+        return self.total - self.alpha * self.terms.get("trm", 0.0)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Reward:
             "state": per_turn(state.score),
             "error": per_turn(error.score),
             "outcome": outcome.term,
+            "trm": trm.term,
             **self.terms,
         }
 
@@ -72,14 +79,14 @@ class Reward:
             sums[name] = math.fsum(values)
             weight = self.weights.get(name, 0.0)
             weighted = [total + weight * float(value) for total, value in zip(weighted, values, strict=True)]
-        return Score(weighted, sums)
+        return Score(weighted, sums, trm.step_scores(steps), self.weights.get("trm", 0.0))
 
     def unfed_terms(self, episodes: Iterable[Sequence[Info]]) -> list[str]:
         """The weighted terms that some of the episodes cannot feed. Refuses a reward that is blind to a task."""
         weighted = {name for name, weight in self.weights.items() if weight}
         unfed: set[str] = set()
         for steps in episodes:
-            fed = weighted & self(steps).terms.keys()
+            fed = weighted & {*self(steps).terms, "trm"}
             if fed <= {"format", "error"}:
                 raise InputError(
                     "This reward leaves nothing to learn from: no term that the tasks can feed judges the task itself. "
@@ -94,4 +101,5 @@ PRESETS = {
     "outcome": Reward({"outcome": 1.0}),
     "correctness": Reward(_TOOLRL, forgive_detours=False),
     "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0}),
+    "trm": Reward({"outcome": 1.0, "trm": 0.05}),
 }

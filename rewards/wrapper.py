@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from ..envs import Action, Info, Message
+from ..envs import Action, Episode, Info, InputError, Message
 from ..envs.base import StepResult
 from ..envs.errors import unknown
 from .reward import PRESETS, Reward
+from .trm import CallScorer, annotate
 
 
 class WithRewards(
@@ -18,35 +20,50 @@ class WithRewards(
     """Replaces an environment's reward with a preset, a mapping of terms to weights, or a `Reward`.
 
     Rewards are paid when a user turn ends, and add up to the episode's total. The last step's `info["rewards"]`
-    holds each unweighted term.
+    holds each unweighted term. The `trm` term needs `trm`: a reward model's folder or hub name, or a `CallScorer`.
     """
 
     def __init__(
-        self, env: gymnasium.Env[list[Message], Action], reward: str | Mapping[str, float] | Reward = "procedural"
+        self,
+        env: gymnasium.Env[list[Message], Action],
+        reward: str | Mapping[str, float] | Reward = "procedural",
+        trm: str | Path | CallScorer | None = None,
     ) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self, reward=reward)
+        gymnasium.utils.RecordConstructorArgs.__init__(self, reward=reward, trm=trm, _disable_deepcopy=True)
         gymnasium.Wrapper.__init__(self, env)
         if isinstance(reward, str):
             if reward not in PRESETS:
                 raise unknown("reward preset", reward, PRESETS)
             reward = PRESETS[reward]
         self._reward = reward if isinstance(reward, Reward) else Reward(dict(reward))
-        self._steps: list[Info] = []
+        if self._reward.weights.get("trm") and trm is None:
+            raise InputError("The trm term needs a reward model: WithRewards(env, reward, trm=FOLDER).")
+        if isinstance(trm, str | Path):
+            from .trm.model import ToolCallRewardModel
+
+            trm = ToolCallRewardModel.load(str(trm))
+        self._scorer = trm
+        self._episode = Episode("")
         self._paid = 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
-        self._steps, self._paid = [], 0.0
-        return self.env.reset(seed=seed, options=options)
+        messages, info = self.env.reset(seed=seed, options=options)
+        self._episode, self._paid = Episode(info["task_id"], *copy.deepcopy((info["tools"], messages))), 0.0
+        return messages, info
 
     def step(self, action: Action) -> StepResult:
         messages, _, terminated, truncated, info = self.env.step(action)
-        steps = self._steps
+        reply = {"role": "assistant", "content": action if isinstance(action, str) else action.get("content")}
+        self._episode.messages += [reply, *copy.deepcopy(messages)]
+        steps = self._episode.steps
         steps.append(copy.deepcopy(info))
         if info["calls"] and not (terminated or truncated):
             return messages, 0.0, False, False, info
         if info["calls"] and "stop_reason" not in info:
             # An inner wrapper, such as a time limit, cut the turn off before it could be judged.
             steps[-1] |= self.env.get_wrapper_attr("truncate")()[-1] | info
+        if self._scorer:
+            annotate([self._episode], self._scorer)
         score = self._reward(steps)
         due, self._paid = score.total - self._paid, score.total
         if terminated or truncated:

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from helpers import task, write_lines
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -60,3 +61,15 @@ def engine():
 
     containers.BASE_IMAGE = os.environ["TOOLGYM_DOCKER_BASE"]
     return docker.from_env()
+
+
+@pytest.fixture(scope="session")
+def options(model_folder, tmp_path_factory):
+    """Seven training tasks, one for validation and two for testing."""
+    rows = [task([f"touch(file_name='{n}')"], id=n, user=f"Make {n}.") | {"tools": ["touch"]} for n in "abcdefghij"]
+    tasks = write_lines(tmp_path_factory.mktemp("tasks") / "tasks.jsonl", *rows)
+    return [
+        *(f"model={model_folder}", f"env.tasks={tasks}", "env.system_prompt=''", "env.max_steps=3", "steps=4"),
+        *("warmup.episodes=80", "warmup.lr=1e-2", "algo.lr=1e-3", "algo.tasks_per_step=7", "algo.group_size=4"),
+        *("sampling.max_new_tokens=16", "learner.train_embeddings=true", "save_every=2", "precision=fp32"),
+    ]

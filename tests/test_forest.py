@@ -13,7 +13,7 @@ from toolgym.agents.attention import TreePlan
 from toolgym.agents.forest import Forest, pack_forests
 from toolgym.agents.policy import Policy
 from toolgym.envs import InputError
-from toolgym.training import grpo
+from toolgym.training import policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig
 from toolgym.training.learner import Learner
 
@@ -57,7 +57,7 @@ def test_loss_and_gradients_equal_plain_rows_with_clipping_active(
         old, reference = (logprobs.detach() + 0.5 * torch.randn_like(logprobs) for _ in range(2))
         advantage = (-1.0) ** index
         trace.logprobs = old.tolist()
-        examples.append(grpo.Example(trace, [advantage] * len(trace.spans), reference))
+        examples.append(policy_update.Example(trace, [advantage] * len(trace.trained), reference))
         ratio, gap = (logprobs - old).exp(), reference - logprobs
         losses.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + 0.1 * (gap.exp() - gap - 1))
     expected = torch.cat(losses).mean()
@@ -65,7 +65,9 @@ def test_loss_and_gradients_equal_plain_rows_with_clipping_active(
 
     policy = Policy(tiny_model(kind, **options).to(device))
     assert (policy.rows_reason is None) == on_forest
-    metrics = grpo.backward(Learner(policy, LearnerConfig(budget, train_embeddings=True), 0.0), examples, config)
+    metrics = policy_update.backward(
+        Learner(policy, LearnerConfig(budget, train_embeddings=True), 0.0), examples, config
+    )
     assert 0.2 < metrics["clipped"] < 0.6
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
     for ours, theirs in zip(policy.model.parameters(), stock.parameters(), strict=True):

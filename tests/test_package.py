@@ -34,7 +34,7 @@ def test_a_folder_imports_only_from_those_above_it(folder):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{n}.md" for n in ("environments", "rewards", "search", "python"))]
+    "page", ["README.md", *(f"docs/{n}.md" for n in ("environments", "rewards", "search", "python", "trm"))]
 )
 def test_the_python_examples_of_the_docs_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -10,7 +10,7 @@ import gymnasium as gym
 import pytest
 from gymnasium.utils.env_checker import check_env
 from helpers import write_lines
-from test_training import lines, refused, toolgym
+from runs import lines, refused, toolgym
 
 from toolgym.envs import Task
 from toolgym.envs.mixture import MixedTasks

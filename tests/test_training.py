@@ -10,60 +10,20 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import task, write_lines
-from safetensors.torch import load_file
+from runs import assert_same_run, lines, refused, toolgym
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from toolgym import cli
 from toolgym.agents.policy import Policy
 from toolgym.agents.sampler import TorchSampler
 from toolgym.envs.filesystem import FilesystemEnv
-from toolgym.training import checkpoints, grpo
+from toolgym.training import checkpoints, policy_update
 from toolgym.training.checkpoints import Checkpoints, Progress
 from toolgym.training.learner import Learner
 
 ROOT = Path(__file__).parent.parent
 NAMES = "abcdefghij"
-
-
-@pytest.fixture(scope="module")
-def options(model_folder, tmp_path_factory):
-    """Seven training tasks, one for validation and two for testing."""
-    rows = [task([f"touch(file_name='{n}')"], id=n, user=f"Make {n}.") | {"tools": ["touch"]} for n in NAMES]
-    tasks = write_lines(tmp_path_factory.mktemp("tasks") / "tasks.jsonl", *rows)
-    return [
-        *(f"model={model_folder}", f"env.tasks={tasks}", "env.system_prompt=''", "env.max_steps=3", "steps=4"),
-        *("warmup.episodes=80", "warmup.lr=1e-2", "algo.lr=1e-3", "algo.tasks_per_step=7", "algo.group_size=4"),
-        *("sampling.max_new_tokens=16", "learner.train_embeddings=true", "save_every=2", "precision=fp32"),
-    ]
-
-
-def toolgym(*arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["toolgym", *map(str, arguments)])
-        patch.setattr(sys, "path", list(sys.path))
-        cli.main()
-
-
-def refused(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        toolgym(*arguments)
-    assert stop.value.code
-    return capsys.readouterr().err
-
-
-def lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
-
-
-def assert_same_run(found, expected):
-    weights = [load_file(run / "model/model.safetensors") for run in (found, expected)]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-    logs = [
-        [(r["phase"], r["step"], r.get("reward")) for r in lines(run / "metrics.jsonl")] for run in (found, expected)
-    ]
-    assert logs[0] == logs[1]
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +89,11 @@ def test_four_steps_equal_two_and_two(options, tasks_per_step):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved"),
-    [(Learner, "step", 3, "warmup-000003"), (grpo, "update", 2, "step-000002"), (TorchSampler, "step", 1, "warmup-0")],
+    [
+        (Learner, "step", 3, "warmup-000003"),
+        (policy_update, "update", 2, "step-000002"),
+        (TorchSampler, "step", 1, "warmup-0"),
+    ],
 )
 def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(options, unbroken, monkeypatch, owner, name, call, saved):
     original, calls = getattr(owner, name), []
@@ -168,9 +132,9 @@ def test_an_outage_of_the_tools_stops_the_run_and_loses_no_step(options, unbroke
         patch.setattr(FilesystemEnv, "step", lambda self, action: 1 / 0)
         return update(*arguments)
 
-    update = grpo.update
+    update = policy_update.update
     with monkeypatch.context() as patch:
-        patch.setattr(grpo, "update", break_the_tools)
+        patch.setattr(policy_update, "update", break_the_tools)
         assert "ZeroDivisionError" in refused(capsys, "train", *options, "out=run")
     assert Checkpoints(Path("run")).stored()[-1].step == 1
     toolgym("train", "resume=run")
@@ -226,7 +190,7 @@ def test_a_test_task_is_not_trained_on_under_another_id(options, capsys):
     write_lines(Path("train.jsonl"), task(["ls()"], id="twin"), task(["pwd()"], id="own", user="Where?"))
     write_lines(Path("test.jsonl"), task(["ls()"]))
     toolgym("train", *options, "env.tasks=train.jsonl", "eval.tasks=test.jsonl", "dry_run=true")
-    assert "equal a test task: twin" in capsys.readouterr().out
+    assert "equal a held-out task: twin" in capsys.readouterr().out
 
 
 def test_the_script_sweeps_seeds_into_folders_of_their_own(options):
@@ -279,7 +243,7 @@ def test_users_weight_terms_and_add_their_own():
         ("algo.lrr=3", "Did you mean 'algo.lr'?"),
         ("+algo.momentum=3", "algo.momentum"),
         ("steps=many", "could not be converted to Integer"),
-        ("algo.group_size=1", "algo.group_size: Input should be greater than or equal to 2"),
+        ("algo.group_size=1", "algo.group_size must be at least 2"),
         ("env.level=eazy", "Did you mean 'easy'?"),
         ("reward=procedual", "procedural"),
         ("+reward.weights.oder=1", "Did you mean 'order'?"),

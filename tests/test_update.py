@@ -10,7 +10,7 @@ from toolgym.agents.policy import Policy
 from toolgym.envs import Episode
 from toolgym.evals.metrics import RunError, check_failures, measure, score_all
 from toolgym.rewards import PRESETS, Reward, Score
-from toolgym.training import estimators, grpo
+from toolgym.training import estimators, policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig
 from toolgym.training.learner import Learner
 from toolgym.training.losses import clipped_surrogate, kl_estimate
@@ -91,13 +91,16 @@ def examples_for(policy, advantages):
     traces = branching_traces(random.Random(1), groups=len(advantages), size=1)
     for trace in traces:
         trace.logprobs = policy.logprobs([trace]).tolist()
-    return [grpo.Example(trace, [value] * len(trace.spans)) for trace, value in zip(traces, advantages, strict=True)]
+    return [
+        policy_update.Example.by_step(trace, [value] * len(trace.spans))
+        for trace, value in zip(traces, advantages, strict=True)
+    ]
 
 
 def test_an_update_follows_the_advantages_and_further_epochs_are_clipped():
     learner = new_learner(1e-2)
     examples = examples_for(learner.policy, [1.0, -1.0])
-    metrics = grpo.update(
+    metrics = policy_update.update(
         learner, learner.policy.frozen_copy(), [[e] for e in examples], AlgoConfig(epochs=3, groups_per_update=1)
     )
     better, worse = (learner.policy.logprobs([e.trace]).sum().item() - sum(e.trace.logprobs) for e in examples)
@@ -107,7 +110,7 @@ def test_an_update_follows_the_advantages_and_further_epochs_are_clipped():
 
 def test_a_batch_without_signal_moves_no_weight():
     learner = new_learner()
-    metrics = grpo.update(
+    metrics = policy_update.update(
         learner, learner.policy.frozen_copy(), [examples_for(learner.policy, [0.0] * 2)], AlgoConfig()
     )
     assert metrics["grad_norm"] == 0
@@ -120,7 +123,7 @@ def test_flat_groups_play_no_part_unless_they_are_kept(skip):
         learner = new_learner()
         examples = examples_for(learner.policy, [1.0, -1.0, 0.0, 0.0])
         groups = [examples[:2], examples[2:]][:group_count]
-        grpo.update(learner, Policy(tiny_model(seed=1)), groups, AlgoConfig(kl=0.1, skip_flat_groups=skip))
+        policy_update.update(learner, Policy(tiny_model(seed=1)), groups, AlgoConfig(kl=0.1, skip_flat_groups=skip))
         return learner.policy.model.model.layers[0].mlp.up_proj.weight
 
     assert torch.equal(weights_after(1), weights_after(2)) == skip
@@ -128,4 +131,4 @@ def test_flat_groups_play_no_part_unless_they_are_kept(skip):
 
 def test_the_rate_starts_at_half_and_falls_to_a_tenth():
     config = AlgoConfig(lr=1.0, decay_steps=4)
-    assert [grpo.learning_rate(config, step) for step in range(6)] == [0.5, 0.75, 0.5, 0.25, 0.1, 0.1]
+    assert [policy_update.learning_rate(config, step) for step in range(6)] == [0.5, 0.75, 0.5, 0.25, 0.1, 0.1]

@@ -4,7 +4,12 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = {"train": "toolgym.training.run", "eval": "toolgym.evals.run", "index": "toolgym.envs.search.command"}
+COMMANDS = {
+    "train": "toolgym.training.run",
+    "eval": "toolgym.evals.run",
+    "index": "toolgym.envs.search.command",
+    "trm": "toolgym.training.trm.command",
+}
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from ..evals.config import Options, RunConfig
 
 @dataclass
 class AlgoConfig(Options):
-    name: Annotated[str, Field(pattern="^grpo$")] = "grpo"
+    name: Annotated[str, Field(pattern="^(grpo|ppo)$")] = "grpo"
     tasks_per_step: PositiveInt | None = None
-    group_size: Annotated[int, Field(ge=2)] | None = None
+    group_size: PositiveInt | None = None
     temperature: PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     decay_steps: PositiveInt | None = None
@@ -25,6 +25,12 @@ class AlgoConfig(Options):
     contested_only: bool | None = None
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
+    estimator: str | None = None  # For GRPO: one of ours by name, or an import path.
+    # For PPO.
+    gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
+    lam: Annotated[float, Field(ge=0, le=1)] = 1.0
+    value_clip: PositiveFloat = 0.5
+    critic_lr: NonNegativeFloat | None = None
 
 
 @dataclass

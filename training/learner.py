@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..agents.policy import Policy
+from ..agents.policy import Policy, Readable
 from ..agents.trace import Trace
 from ..evals.metrics import RunError
 from .config import LearnerConfig
@@ -21,7 +21,7 @@ TokenLoss = Callable[[list[int], Tensor], Tensor]
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: LearnerConfig, lr: float = 0.0) -> None:
+    def __init__(self, policy: Policy, config: LearnerConfig, lr: float = 0.0, head: nn.Module | None = None) -> None:
         assert config.micro_batch_tokens
         self.policy = policy
         self.budget = config.micro_batch_tokens
@@ -30,6 +30,7 @@ class Learner:
         for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
             layer.requires_grad_(config.train_embeddings)
         self._parameters = [parameter for parameter in policy.model.parameters() if parameter.requires_grad]
+        self._parameters += head.parameters() if head else []
         self.optimizer = torch.optim.AdamW(self._parameters, lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
 
     def set_lr(self, lr: float) -> None:
@@ -37,12 +38,20 @@ class Learner:
 
     def backward(self, traces: Sequence[Trace], token_loss: TokenLoss, temperature: float = 1.0) -> float:
         """Set the gradients to those of the mean loss over all trained tokens, however they are batched."""
-        self.optimizer.zero_grad()
         token_count = sum(len(trace.trained) for trace in traces)
-        total = 0.0
-        for batch in self.policy.pack(traces, self.budget):
+
+        def batch_loss(batch: list[int]) -> Tensor:
             logprobs = self.policy.logprobs([traces[index] for index in batch], temperature)
-            loss = token_loss(batch, logprobs).sum() / token_count
+            return token_loss(batch, logprobs).sum() / token_count
+
+        return self.accumulate(traces, batch_loss)
+
+    def accumulate(self, items: Sequence[Readable], batch_loss: Callable[[list[int]], Tensor]) -> float:
+        """Set the gradients to those of the micro-batches' summed losses."""
+        self.optimizer.zero_grad()
+        total = 0.0
+        for batch in self.policy.pack(items, self.budget):
+            loss = batch_loss(batch)
             loss.backward()
             total += loss.item()
         return total

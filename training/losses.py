@@ -1,4 +1,4 @@
-"""Losses per token, from log-probabilities."""
+"""Losses per token, from log-probabilities and values."""
 
 import torch
 from torch import Tensor
@@ -17,3 +17,9 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     """GRPO's estimate of the divergence from the reference, which is never negative."""
     log_ratio = (reference - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
+
+
+def clipped_value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error. Moving further than `clip` from the old value earns nothing."""
+    near = old + (values - old).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (near - returns).square()) / 2

@@ -20,14 +20,20 @@ class Recipe:
     warmup_episodes: int
     warmup_batch_size: int
     warmup_lr: float
+    critic_lr: float
+    trm_tasks: int  # For a reward model that the run builds.
     temperature: float = 1.0
     contested_only: bool = False
     # Room for any reply to an easy generated task. More would only let an untrained model ramble for minutes.
     reply_tokens: int | None = None
 
 
-ON_GPU = Recipe(100, 32, 8, 16, 2e-6, warmup_episodes=288, warmup_batch_size=4, warmup_lr=2e-5)
-ON_CPU = Recipe(16, 12, 4, 3, 3e-5, warmup_episodes=128, warmup_batch_size=2, warmup_lr=2e-4)
+ON_GPU = Recipe(
+    100, 32, 8, 16, 2e-6, warmup_episodes=288, warmup_batch_size=4, warmup_lr=2e-5, critic_lr=1e-5, trm_tasks=2500
+)
+ON_CPU = Recipe(
+    12, 12, 4, 3, 3e-5, warmup_episodes=256, warmup_batch_size=2, warmup_lr=2e-4, critic_lr=1e-4, trm_tasks=160
+)
 _QUESTIONS_ON_CPU = replace(ON_CPU, steps=36, warmup_episodes=24)
 _ON_CPU_BY_ENV = {"ToolSearch-v0": _QUESTIONS_ON_CPU, "ToolPython-v0": _QUESTIONS_ON_CPU}
 _EASY_ON_CPU = {
@@ -64,12 +70,15 @@ def fill_in(config: TrainConfig, hardware: Hardware) -> None:
     algo.temperature = algo.temperature or recipe.temperature
     if algo.contested_only is None:
         # Any other reward was chosen for what it says of the groups that this would drop.
-        algo.contested_only = recipe.contested_only and config.reward.name == "procedural"
+        is_plain = config.reward.name == "procedural" and not config.reward.weights.get("trm")
+        algo.contested_only = recipe.contested_only and is_plain and algo.group_size > 1
+    algo.critic_lr = recipe.critic_lr if algo.critic_lr is None else algo.critic_lr
+    config.reward.trm.tasks = config.reward.trm.tasks or recipe.trm_tasks
     warmup.batch_size = warmup.batch_size or recipe.warmup_batch_size
     warmup.lr = recipe.warmup_lr if warmup.lr is None else warmup.lr
     logger.info(
-        "GRPO: %d steps of %d tasks x %d episodes, at a rate of %g",
-        *(config.steps, algo.tasks_per_step, algo.group_size, algo.lr),
+        "%s: %d steps of %d tasks x %d episodes, at a rate of %g",
+        *(algo.name.upper(), config.steps, algo.tasks_per_step, algo.group_size, algo.lr),
     )
     if algo.contested_only:
         logger.info("Only groups with both a success and a failure are trained on.")

@@ -7,9 +7,10 @@ from omegaconf import OmegaConf
 
 from toolgym.envs import InputError
 from toolgym.evals.build import make_reward
-from toolgym.evals.launch import checked, given_options, launch
+from toolgym.evals.launch import anchor_paths, checked, given_options, launch
 from toolgym.evals.run_folder import read_config, refuse_if_used
 from toolgym.training.config import TrainConfig
+from toolgym.training.credit import ALPHA, check_options
 from toolgym.training.data import load_data
 
 # Options that say how long and where a run goes on, and not what it learns from.
@@ -31,19 +32,12 @@ FREE_ON_RESUME = (
 def train(config: TrainConfig) -> None:
     if not (config.resume or config.dry_run):
         refuse_if_used(config.out)
-    # A run may be resumed from another working directory.
-    for section, name in (
-        (config, "model"),
-        *((env, name) for env in (config.env, *config.env.parts.values()) for name in ("tasks", "corpus")),
-        (config.eval, "tasks"),
-        (config.warmup, "transcripts"),
-    ):
-        if (value := getattr(section, name)) and Path(value).expanduser().exists():
-            setattr(section, name, str(Path(value).expanduser().resolve()))
+    anchor_paths(config, (config.eval, "tasks"), (config.warmup, "transcripts"))
     if config.resume:
         config = _resumed(config, Path(config.resume).expanduser())
     data = load_data(config)
-    reward = make_reward(config.reward, data.train)
+    reward = make_reward(config.reward, data.train, ALPHA[config.algo.name])
+    check_options(config)
 
     # torch takes seconds to import, so bad input is refused before it.
     from toolgym.training.start import start

@@ -57,7 +57,7 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
             raise InputError(f"{folder.path} is already at step {state.step}, past steps={config.steps}.")
         logger.info("Resuming from %s", state.name)
         trainer = Trainer(config, data, reward, chat, _load(config, checkpoints.folder / state.name), state)
-        trainer.learner.load_state_dict(checkpoints.learner_state(state))
+        trainer.restore(checkpoints.learner_state(state))
         if state.in_rl and config.algo.kl:
             trainer.reference = _load(config, folder.path / "reference")
         _run(trainer, folder)

@@ -2,28 +2,28 @@
 
 import logging
 import time
-from statistics import fmean
 from typing import Any
 
 from ..agents.chat import Chat
 from ..agents.policy import Policy
-from ..agents.rollout import Job
 from ..agents.trace import Rollout
 from ..envs import InputError
+from ..envs.errors import BackendError
 from ..evals.actor import Actor
 from ..evals.build import Suite
 from ..evals.display import conversation, progress
-from ..evals.metrics import Outage, headline, measure, own_metrics, score_all
+from ..evals.metrics import Outage, headline, own_metrics
 from ..evals.run_folder import RunFolder
 from ..rewards import Reward
-from . import estimators, grpo
 from .checkpoints import Checkpoints, Progress, new_folder, save_model
 from .config import TrainConfig
 from .data import Data
 from .interrupts import interruptible, uninterrupted
 from .learner import Learner
 from .recipes import recipe_for
+from .reinforce import Reinforcer
 from .report import print_results
+from .trm.during_rl import CallRewards
 from .warmup import Warmup
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,13 @@ class Trainer:
         self.warmup = Warmup(config, data, chat, self.actor.agent.limits.max_episode_tokens)
         self.learner = Learner(self.policy, self.config.learner)
         self.reference: Policy | None = None
+        self.calls = CallRewards(config, data.train, state.provenance)
+        self._loop: Reinforcer | None = None
+        self._restored: dict[str, Any] = {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.learner.load_state_dict(saved)
+        self._restored = saved
 
     def run(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -53,7 +60,7 @@ class Trainer:
                 self._enter_rl()
                 self._reinforce()
                 self._finish()
-        except (KeyboardInterrupt, Outage, InputError):
+        except (KeyboardInterrupt, Outage, InputError, BackendError):
             # None of these leaves an update half done.
             logger.info("Saving. Continue with resume=%s", folder.path)
             self._save()
@@ -116,14 +123,22 @@ class Trainer:
     def _reinforce(self) -> None:
         state, config = self.state, self.config
         assert config.steps is not None
-        with progress("GRPO", config.steps, state.step) as advance:
+        if state.step < config.steps:
+            self.calls.prepare(self.folder.path, self.actor.play)
+            self._loop = Reinforcer(
+                config, self.data.train, self.reward, self.actor, self.learner, self.reference, self.calls
+            )
+            self._loop.load_state_dict(self._restored)
+            self._restored = {}
+        with progress(config.algo.name.upper(), config.steps, state.step) as advance:
             while True:
                 due = state.step % config.save_every == 0 or state.step == config.steps
                 if due and state.validated_step < state.step:
                     self._validate_and_save()
                 if state.step >= config.steps:
                     return
-                metrics = self._step()
+                assert self._loop
+                metrics = self._step(self._loop)
                 logger.info(
                     "Step %d/%d  success %3.0f%%  reward %.2f  calls %.1f  entropy %.3f  %.0f s  %s",
                     *(state.step, config.steps, 100 * metrics["success"], metrics["reward"], metrics["calls"]),
@@ -134,53 +149,13 @@ class Trainer:
                 if not metrics["groups_with_signal"]:
                     logger.warning("This step gave no gradient: no group's episodes differ enough to learn from.")
 
-    def _step(self) -> dict[str, float]:
-        """tasks -> episodes -> rewards -> advantages -> weights -> sampler"""
-        algo, step, size = self.config.algo, self.state.step, self.config.algo.group_size
-        assert algo.tasks_per_step and size and algo.temperature
-        started = time.perf_counter()
-        drawn = self.data.train.tasks.draw(f"{self.config.seed}/tasks", step * algo.tasks_per_step, algo.tasks_per_step)
-        jobs = [
-            Job(task_id, f"{self.config.seed}/{step}/{group}/{sample}")
-            for group, task_id in enumerate(drawn)
-            for sample in range(size)
-        ]
-        rollouts = self.actor.play(self.data.train, jobs, algo.temperature)
-        sampled = time.perf_counter()
-
-        episodes = [rollout.episode for rollout in rollouts]
-        scores = score_all(self.reward, episodes)
-        advantages: list[list[float]] = []
-        groups: list[grpo.Group] = []
-        # A group is one draw: a task that is drawn twice makes two.
-        for group in (slice(start, start + size) for start in range(0, len(jobs), size)):
-            own = estimators.grpo(scores[group], standardise=algo.standardise)
-            is_contested = len({episode.success for episode in episodes[group] if not episode.failure}) > 1
-            advantages += own if is_contested or not algo.contested_only else [[0.0] * len(steps) for steps in own]
-            members = zip(rollouts[group], advantages[group], strict=True)
-            groups.append([grpo.Example(rollout.trace, steps) for rollout, steps in members if steps])
-        groups = list(filter(None, groups))
-        logprobs = [value for rollout in rollouts for value in rollout.trace.logprobs]
-
+    def _step(self, loop: Reinforcer) -> dict[str, float]:
+        batch = loop.gather(self.state.step)
         with uninterrupted():
-            self.learner.set_lr(grpo.learning_rate(algo, step))
-            metrics = measure(episodes, scores) | grpo.update(self.learner, self.reference, groups, algo)
-            self.actor.agent.sampler.sync(self.policy)
+            metrics = loop.learn(self.state.step, batch)
             self.state.step += 1
-            seconds = time.perf_counter() - started
-            metrics |= {
-                "groups_with_signal": fmean(map(grpo.has_signal, groups)),
-                # The mean surprise of the sampled tokens estimates the entropy, in flat groups too.
-                "entropy": -fmean(logprobs),
-                "sampled_tokens": len(logprobs) / len(jobs),
-                "time/sampling": sampled - started,
-                "time/step": seconds,
-                "time/episodes_per_second": len(jobs) / seconds,
-                "time/sampled_tokens_per_second": len(logprobs) / seconds,
-            }
-            extras = [{"group": index // size, "advantages": steps} for index, steps in enumerate(advantages)]
-            self.folder.write_episodes(f"train-{self.state.step:06d}", rollouts, scores, extras)
-            self.folder.log("train", self.state.step, metrics, conversation(episodes[0].messages))
+            self.folder.write_episodes(f"train-{self.state.step:06d}", batch.rollouts, batch.scores, batch.extras)
+            self.folder.log("train", self.state.step, metrics, conversation(batch.rollouts[0].episode.messages))
         return metrics
 
     def _validate_and_save(self) -> None:
@@ -229,4 +204,5 @@ class Trainer:
     def _save(self) -> None:
         with uninterrupted():
             self.state.log_size = self.folder.log_size()
-            Checkpoints(self.folder.path).save(self.state, self.policy, self.chat.tokenizer, self.learner.state_dict())
+            saved = self.learner.state_dict() | (self._loop.state_dict() if self._loop else {})
+            Checkpoints(self.folder.path).save(self.state, self.policy, self.chat.tokenizer, saved)

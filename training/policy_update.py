@@ -1,10 +1,11 @@
-"""The GRPO update. It sees tokens and their advantages, and knows nothing of rewards."""
+"""The policy's update, for GRPO and PPO. It sees tokens and their advantages, and knows nothing of rewards."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,17 +17,25 @@ from .config import AlgoConfig
 from .learner import Learner
 from .losses import clipped_surrogate, kl_estimate
 
+Member = TypeVar("Member")
+
 
 @dataclass
 class Example:
     trace: Trace
-    advantages: list[float]  # One for each step.
+    advantages: list[float]  # One for each of the model's own tokens.
     reference: Tensor | None = None  # The reference model's log-probabilities.
 
+    @classmethod
+    def by_step(cls, trace: Trace, advantages: Sequence[float]) -> Self:
+        spans = zip(trace.spans, advantages, strict=True)
+        return cls(trace, [advantage for (start, end), advantage in spans for _ in range(start, end)])
+
     @property
-    def token_advantages(self) -> list[float]:
-        spans = zip(self.trace.spans, self.advantages, strict=True)
-        return [advantage for (start, end), advantage in spans for _ in range(start, end)]
+    def step_advantages(self) -> list[float]:
+        """The mean over each step's tokens."""
+        remaining = iter(self.advantages)
+        return [fmean([next(remaining) for _ in range(start, end)] or [0.0]) for start, end in self.trace.spans]
 
 
 Group = list[Example]
@@ -49,10 +58,9 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
     if reference is not None:
         _score_reference(reference, [example for group in groups for example in group], learner.budget, config)
 
-    count = math.ceil(len(groups) / (config.groups_per_update or len(groups)))
-    minibatches = [[example for group in groups[part::count] for example in group] for part in range(count)]
-    logs: dict[str, list[float]] = defaultdict(list)
-    for index, minibatch in enumerate(minibatches * config.epochs if learns else minibatches[:1]):
+    parts = minibatches(groups, config)
+    logs = []
+    for index, minibatch in enumerate(parts if learns else parts[:1]):
         metrics = backward(learner, minibatch, config)
         drift = metrics.pop("drift")
         if index == 0:
@@ -64,11 +72,21 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
                     f"above algo.max_gap={config.max_gap}. The two do not hold the same model."
                 )
         # Adam would blow up the rounding noise of an otherwise empty gradient.
-        metrics |= learner.step() if learns else {"grad_norm": 0.0}
-        for name, value in metrics.items():
-            if math.isfinite(value):
-                logs[name].append(value)
-    return {name: fmean(values) for name, values in logs.items()}
+        logs.append(metrics | (learner.step() if learns else {"grad_norm": 0.0}))
+    return finite_means(logs)
+
+
+def minibatches(groups: Sequence[Sequence[Member]], config: AlgoConfig) -> list[list[Member]]:
+    """What each optimiser step takes. A group stays whole, since its episodes share a prefix."""
+    count = math.ceil(len(groups) / (config.groups_per_update or len(groups)))
+    return [[member for group in groups[part::count] for member in group] for part in range(count)] * config.epochs
+
+
+def finite_means(logs: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for name, value in (item for metrics in logs for item in metrics.items() if math.isfinite(item[1])):
+        values[name].append(value)
+    return {name: fmean(own) for name, own in values.items()}
 
 
 def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) -> dict[str, float]:
@@ -78,7 +96,7 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
     def token_loss(indices: list[int], logprobs: Tensor) -> Tensor:
         batch = [examples[index] for index in indices]
         sampled = logprobs.new_tensor([value for example in batch for value in example.trace.logprobs])
-        advantages = logprobs.new_tensor([value for example in batch for value in example.token_advantages])
+        advantages = logprobs.new_tensor([value for example in batch for value in example.advantages])
         loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
         if references := [example.reference for example in batch if example.reference is not None]:
             divergence = kl_estimate(logprobs, torch.cat(references))

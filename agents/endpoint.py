@@ -1,0 +1,139 @@
+"""A model behind an OpenAI-compatible API."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import httpx
+import openai
+
+from ..envs import Action, Episode, InputError, Message, ToolEnv
+from ..envs.errors import BackendError
+from ..envs.protocols import InlineFormat
+from .listing import describe_tools
+from .trace import Job, Rollout
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Endpoint:
+    """Lost connections, timeouts and the statuses 408, 409, 429 and 5xx are retried, with growing waits."""
+
+    def __init__(self, model: str, url: str, key_variable: str, concurrency: int, retries: int, timeout: float) -> None:
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise InputError("endpoint.url must be an address such as http://localhost:8000/v1.")
+        if address.userinfo or address.query:
+            raise InputError(f"endpoint.url is stored with the run, so put its secret in ${key_variable} instead.")
+        self.model, self.url = model, url.rstrip("/")
+        self._key = os.environ.get(key_variable, "").strip()
+        self._key_variable, self._concurrency = key_variable, concurrency
+        # Given no key, the client would send $OPENAI_API_KEY to whichever server this is.
+        self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=retries, timeout=timeout)
+
+    def complete(self, messages: Sequence[Message], **options: Any) -> tuple[Message, bool]:
+        """The assistant's message, and whether the token limit cut it off."""
+        request: dict[str, Any] = {"model": self.model, "messages": messages, **options}
+        try:
+            choice = self._client.chat.completions.with_raw_response.create(**request).http_response.json()["choices"][
+                0
+            ]
+            message = {"role": "assistant", "content": self._redacted(choice["message"].get("content") or "")}
+            if calls := choice["message"].get("tool_calls"):
+                message["tool_calls"] = calls
+            return message, choice.get("finish_reason") == "length"
+        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
+            raise InputError(
+                f"{self.url} refuses the request (status {error.status_code}). Put its key in ${self._key_variable}."
+            ) from None
+        except openai.APIStatusError as error:
+            problem = f"status {error.status_code}: {self._redacted(error.response.text)[:300]}"
+        except openai.OpenAIError as error:
+            problem = self._redacted(str(error))[:300]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            problem = "its answer is not a chat completion"
+        raise BackendError(f"The endpoint {self.url} failed: {problem}")
+
+    def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
+        """Each item's index and result, as they finish. No more than `concurrency` are under way."""
+        threads = ThreadPoolExecutor(self._concurrency)
+        try:
+            futures = {threads.submit(work, item): index for index, item in enumerate(items)}
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _redacted(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+@dataclass(frozen=True)
+class EndpointAgent:
+    """Its rollouts have no tokens. Without `native_calls`, tools and calls are text in the environment's format."""
+
+    endpoint: Endpoint
+    max_new_tokens: int
+    native_calls: bool
+
+    def run(
+        self,
+        make_env: Callable[[], ToolEnv],
+        jobs: Sequence[Job],
+        temperature: float,
+        on_finish: Callable[[], object] = lambda: None,
+    ) -> list[Rollout]:
+        def play(rollout: Rollout) -> None:
+            try:
+                with make_env() as env:
+                    self._play(env, rollout.episode, temperature)
+            except InputError:
+                raise
+            except Exception as error:
+                rollout.episode.failure = f"{type(error).__name__}: {error}"
+
+        rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
+        for _ in self.endpoint.each(play, rollouts):
+            on_finish()
+        return rollouts
+
+    def _play(self, env: ToolEnv, episode: Episode, temperature: float) -> None:
+        episode.messages, info = env.reset(options={"task_id": episode.task_id})
+        episode.tools = info["tools"]
+        options: dict[str, Any] = {"temperature": temperature, "max_completion_tokens": self.max_new_tokens}
+        sent = [dict(message) for message in episode.messages]
+        if self.native_calls:
+            options["tools"] = episode.tools
+        elif not isinstance(env.call_format, InlineFormat):
+            system = sent.pop(0)["content"] + "\n" if sent[0]["role"] == "system" else ""
+            listing = f"{system}{describe_tools(episode.tools)}\n{env.call_format.instruction}"
+            sent.insert(0, {"role": "system", "content": listing})
+        while "stop_reason" not in info:
+            reply, cut_off = self.endpoint.complete(sent, **options)
+            action: Action = reply
+            if "tool_calls" not in reply:
+                # What follows the calls, such as a result that the model made up, is dropped.
+                end = env.call_format.parse(reply["content"]).overrun
+                action = reply["content"] = reply["content"][:end]
+                cut_off &= end is None
+            messages, _, _, _, info = env.truncate() if cut_off else env.step(action)
+            episode.messages += [reply, *messages]
+            episode.steps.append(info)
+            sent += [reply, *(messages if "tool_calls" in reply else _as_user(env, messages))]
+
+
+def _as_user(env: ToolEnv, messages: Sequence[Message]) -> list[Message]:
+    """Servers refuse a result that answers no structured call."""
+    framed = (
+        env.call_format.frame(m["content"])
+        if isinstance(env.call_format, InlineFormat) and m["role"] == "tool"
+        else m["content"]
+        for m in messages
+    )
+    return [{"role": "user", "content": "\n".join(framed)}]

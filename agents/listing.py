@@ -1,0 +1,25 @@
+"""Tools as text, for a model whose template does not show them."""
+
+import json
+from collections.abc import Sequence
+
+from ..envs import Schema
+
+
+def describe_tools(tools: Sequence[Schema]) -> str:
+    """One line a tool: its signature and the first paragraph of its description."""
+    lines = ["Tools:"]
+    for tool in tools:
+        function = tool.get("function", tool)
+        properties = (function.get("parameters") or {}).get("properties") or {}
+        parameters = ", ".join(_describe_parameter(name, schema) for name, schema in properties.items())
+        summary = (function.get("description") or "").partition("\n\n")[0].replace("\n", " ")
+        lines.append(f"{function['name']}({parameters}): {summary}")
+    return "\n".join(lines)
+
+
+def _describe_parameter(name: str, schema: Schema) -> str:
+    kinds = [option.get("type", "object") for option in schema.get("anyOf", [schema])]
+    shown = "|".join(map(json.dumps, schema["enum"]) if "enum" in schema else (str(k) for k in kinds if k != "null"))
+    default = f"={schema['default']!r}" if "default" in schema else ""
+    return f"{name}{default}" if shown == "string" else f"{name}: {shown}{default}"

@@ -1,0 +1,76 @@
+"""Who plays the episodes: a local model, a model behind an API, or the references."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
+
+from ..agents.trace import Job, Rollout
+from ..envs import InputError, ToolEnv, play_reference
+from .build import Suite
+from .config import EndpointConfig, PlayConfig
+from .display import progress
+from .metrics import check_failures
+
+if TYPE_CHECKING:
+    from ..agents.endpoint import Endpoint
+
+# Takes a temperature, and the label of a progress bar.
+Player = Callable[[Suite, Sequence[Job], float, str | None], list[Rollout]]
+ENDPOINT_REPLY_TOKENS = 4096
+
+
+class Runner(Protocol):
+    def run(
+        self, make_env: Callable[[], ToolEnv], jobs: Sequence[Job], temperature: float, on_finish: Callable[[], object]
+    ) -> list[Rollout]: ...
+
+
+def evaluation_jobs(task_ids: Sequence[str], seed: int, samples: int = 1) -> list[Job]:
+    return [Job(task_id, f"{seed}/eval/{task_id}" + f"/{n}" * (n > 0)) for task_id in task_ids for n in range(samples)]
+
+
+def play_jobs(
+    agent: Runner, max_failure_rate: float, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None
+) -> list[Rollout]:
+    with progress(label, len(jobs)) as advance:
+        rollouts = agent.run(suite.make_env, jobs, temperature, advance)
+    check_failures([rollout.episode for rollout in rollouts], max_failure_rate)
+    return rollouts
+
+
+def open_endpoint(model: str | None, options: EndpointConfig) -> "Endpoint":
+    from ..agents.endpoint import Endpoint
+
+    if not (model and options.url):
+        raise InputError("Give both endpoint.url=ADDRESS and model=NAME, the name that the server knows it by.")
+    return Endpoint(model, **dataclasses.asdict(options))
+
+
+def make_player(config: PlayConfig) -> tuple[Player, dict[str, str]]:
+    """The player, and what a summary says of it. torch and openai take seconds to import, so each waits until now."""
+    about = {"agent": config.agent}
+    if config.agent == "reference":
+        return _play_references, about
+    if config.endpoint.url:
+        from ..agents.endpoint import EndpointAgent
+
+        endpoint = open_endpoint(config.model, config.endpoint)
+        config.sampling.max_new_tokens = config.sampling.max_new_tokens or ENDPOINT_REPLY_TOKENS
+        agent = EndpointAgent(endpoint, config.sampling.max_new_tokens, native_calls=not config.env.call_format)
+        about |= {"model": endpoint.model, "endpoint": endpoint.url}
+        return partial(play_jobs, agent, config.max_failure_rate), about
+
+    from ..agents.loading import load_policy, revision_of
+    from .actor import Actor, choose_defaults
+
+    hardware, chat = choose_defaults(config)
+    assert config.model and config.precision
+    actor = Actor(config, chat, load_policy(config.model, hardware.device, config.precision))
+    return actor.play, about | {"model": config.model, "model_revision": revision_of(config.model)}
+
+
+def _play_references(suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None) -> list[Rollout]:
+    with suite.make_env() as env:
+        rollouts = [Rollout(play_reference(env, job.task_id)) for job in jobs]
+    return rollouts

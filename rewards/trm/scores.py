@@ -1,0 +1,30 @@
+"""trm, 0 to 1 for each step: the mean score of its calls. A scorer first writes those into the steps' `info`."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from ...envs import Episode, Info
+
+# Gives the scores of each step of each episode: one for each call, as a rule.
+CallScorer = Callable[[Sequence[Episode]], list[list[list[float]]]]
+
+
+def annotate(episodes: Sequence[Episode], scorer: CallScorer) -> None:
+    played = [episode for episode in episodes if not episode.failure]
+    for episode, scores in zip(played, scorer(played), strict=True):
+        for step, own in zip(episode.steps, scores, strict=True):
+            step["trm"] = own
+
+
+def step_scores(steps: Sequence[Info]) -> list[float | None]:
+    """None for a step that has no score."""
+    return [fmean(step["trm"]) if step.get("trm") else None for step in steps]
+
+
+def mean_score(steps: Sequence[Info]) -> float:
+    """0 for an episode without a call."""
+    return fmean([score for step in steps for score in step["trm"]] or [0.0])
+
+
+def term(steps: Sequence[Info]) -> list[float] | None:
+    return [score or 0.0 for score in step_scores(steps)] if all("trm" in step for step in steps) else None

@@ -1,0 +1,5 @@
+defaults:
+  - trm_collect_schema
+  - env: filesystem
+  - common
+  - _self_

@@ -1,0 +1,4 @@
+defaults:
+  - trm_label_schema
+  - common
+  - _self_

@@ -1,0 +1,4 @@
+defaults:
+  - trm_score_schema
+  - common
+  - _self_

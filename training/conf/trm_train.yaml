@@ -1,0 +1,4 @@
+defaults:
+  - trm_train_schema
+  - common
+  - _self_

@@ -1,0 +1,52 @@
+"""From the options to the rule that turns rewards into advantages."""
+
+import math
+from functools import partial
+
+from ..envs import InputError
+from ..envs.errors import unknown
+from ..evals.build import imported
+from ..evals.config import RULES
+from .config import AlgoConfig, TrainConfig
+from .estimators import ESTIMATORS, Estimator, Group
+
+# The paper's weights of the `trm` term.
+ALPHA = {"grpo": 0.01, "ppo": 0.05}
+
+
+def check_options(config: TrainConfig) -> None:
+    """Refuse options that would have no effect, and choose the estimator."""
+    algo, trm, alpha = config.algo, config.reward.trm, config.reward.weights.get("trm")
+    if not alpha and (trm.model or trm.online or trm.base or trm.target != "product"):
+        raise InputError("reward.trm.* has no effect without reward=trm, or a weight in reward.weights.trm.")
+    if trm.online and trm.model == RULES:
+        raise InputError("reward.trm.online trains a model, and reward.trm.model=rules uses none.")
+    if algo.name == "ppo":
+        if algo.estimator:
+            raise InputError("algo.estimator is for GRPO. PPO's advantages come from its critic.")
+        return
+    if algo.group_size == 1:
+        raise InputError("GRPO compares the episodes of a group, so algo.group_size must be at least 2.")
+    algo.estimator = algo.estimator or ("per_step" if alpha else "grpo")
+    make_estimator(algo)
+
+
+def make_estimator(algo: AlgoConfig) -> Estimator:
+    name = algo.estimator or "grpo"
+    if name in ESTIMATORS:
+        return partial(ESTIMATORS[name], standardise=algo.standardise)
+    if "." not in name:
+        raise unknown("estimator", name, ESTIMATORS)
+    own = imported("algo.estimator", name)
+
+    def checked(group: Group) -> list[list[float]]:
+        try:
+            advantages = [[float(value) for value in steps] for steps in own(group)]
+        except TypeError as error:
+            raise InputError(f"{name} must take a group of scores, and give a list for each: {error}") from error
+        lengths = [len(score.steps) if score else 0 for score in group]
+        if list(map(len, advantages)) != lengths or not all(math.isfinite(v) for steps in advantages for v in steps):
+            raise InputError(f"{name} must give a finite number for each of {lengths} steps, not {advantages}.")
+        return advantages
+
+    return checked

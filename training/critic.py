@@ -1,0 +1,94 @@
+"""PPO's critic: the reward still to come, before each of the policy's tokens."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, pvariance
+from typing import Any
+
+from torch import Tensor
+
+from ..agents.policy import Policy
+from ..agents.scalar import ScalarModel
+from ..agents.trace import Trace
+from ..rewards import Score
+from .config import AlgoConfig, LearnerConfig
+from .estimators import centre, gae
+from .learner import Learner
+from .losses import clipped_value_loss
+from .policy_update import finite_means, minibatches
+
+
+@dataclass(frozen=True)
+class Valued:
+    """An episode's values and their targets, one for each of the model's own tokens."""
+
+    trace: Trace
+    values: list[float]
+    returns: list[float]
+
+
+def token_rewards(trace: Trace, steps: Sequence[float]) -> list[float]:
+    """A step's reward goes to its last token. If the budget left it none, it goes to the last one before."""
+    rewards = [0.0] * len(trace.trained)
+    for count, reward in zip(itertools.accumulate(end - start for start, end in trace.spans), steps, strict=True):
+        rewards[count - 1] += reward
+    return rewards
+
+
+class Critic:
+    """It starts as a copy of the policy, with a new output."""
+
+    def __init__(self, policy: Policy, algo: AlgoConfig, options: LearnerConfig) -> None:
+        backbone = policy.frozen_copy()
+        backbone.model.requires_grad_(True)
+        self.network = ScalarModel(backbone)
+        self.learner = Learner(backbone, options, algo.critic_lr or 0.0, self.network.head)
+        self._algo = algo
+
+    def start_from(self, scores: Sequence[Score]) -> None:
+        """Begin at the mean reward. From 0, the first steps would go to learning just that."""
+        self.network.head.bias.data.fill_(fmean(score.total for score in scores))
+
+    def evaluate(self, traces: Sequence[Trace], scores: Sequence[Score]) -> list[Valued]:
+        valued = []
+        for trace, score, values in zip(traces, scores, self.network.infer(traces, self.learner.budget), strict=True):
+            advantages = gae(token_rewards(trace, score.steps), values, self._algo.gamma, self._algo.lam)
+            valued.append(Valued(trace, values, [a + value for a, value in zip(advantages, values, strict=True)]))
+        return valued
+
+    def advantages(self, batch: Sequence[Valued]) -> list[list[float]]:
+        """For each token, centred over the whole batch."""
+        standings = iter(centre(_errors(batch), standardise=self._algo.standardise))
+        return [list(itertools.islice(standings, len(own.values))) for own in batch]
+
+    def update(self, groups: Sequence[Sequence[Valued]]) -> dict[str, float]:
+        batch = [own for group in groups for own in group]
+        logs = [{"loss": self.backward(part)} | self.learner.step() for part in minibatches(groups, self._algo)]
+        metrics = finite_means(logs) | {"value": fmean(value for own in batch for value in own.values)}
+        if (spread := pvariance([target for own in batch for target in own.returns])) > 1e-12:
+            metrics["explained_variance"] = 1 - pvariance(_errors(batch)) / spread
+        return {f"critic/{name}": value for name, value in metrics.items()}
+
+    def backward(self, examples: Sequence[Valued]) -> float:
+        token_count = sum(len(own.values) for own in examples)
+
+        def batch_loss(indices: list[int]) -> Tensor:
+            batch = [examples[index] for index in indices]
+            values = self.network([own.trace for own in batch])
+            old = values.new_tensor([value for own in batch for value in own.values])
+            returns = values.new_tensor([target for own in batch for target in own.returns])
+            return clipped_value_loss(values, old, returns, self._algo.value_clip).sum() / token_count
+
+        return self.learner.accumulate([own.trace for own in examples], batch_loss)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.network.state_dict() | self.learner.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state)
+        self.learner.load_state_dict(state)
+
+
+def _errors(batch: Sequence[Valued]) -> list[float]:
+    return [target - value for own in batch for target, value in zip(own.returns, own.values, strict=True)]

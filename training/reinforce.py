@@ -1,0 +1,159 @@
+"""One step of RL: tasks -> episodes -> rewards -> advantages -> weights -> sampler."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, TypeVar
+
+from ..agents.policy import Policy
+from ..agents.trace import Job, Rollout
+from ..evals.actor import Actor
+from ..evals.build import Suite
+from ..evals.metrics import measure, score_all
+from ..rewards import Reward, Score
+from ..rewards.trm import Label
+from . import policy_update
+from .config import TrainConfig
+from .credit import make_estimator
+from .critic import Critic, Valued
+from .estimators import Estimator
+from .learner import Learner
+from .policy_update import Example
+from .trm.during_rl import CallRewards, useful_calls_punished
+
+Member = TypeVar("Member")
+
+
+@dataclass
+class Batch:
+    """The mappings are by the rollout's index, and leave out those that the infrastructure failed."""
+
+    rollouts: list[Rollout]
+    group_size: int
+    scores: list[Score | None]
+    labels: dict[int, Label]
+    started: float
+    sampled: float
+    examples: dict[int, Example] = field(default_factory=dict)
+    valued: dict[int, Valued] = field(default_factory=dict)
+    advantages: dict[int, list[float]] = field(default_factory=dict)  # For each step.
+
+    def set_advantages(self, index: int, steps: list[float]) -> None:
+        self.advantages[index], self.examples[index] = steps, Example.by_step(self.rollouts[index].trace, steps)
+
+    def grouped(self, members: Mapping[int, Member]) -> list[list[Member]]:
+        """A group is one draw: a task that is drawn twice makes two."""
+        groups: dict[int, list[Member]] = {}
+        for index, member in members.items():
+            groups.setdefault(index // self.group_size, []).append(member)
+        return list(groups.values())
+
+    @property
+    def extras(self) -> list[dict[str, Any]]:
+        return [
+            {"group": index // self.group_size, "advantages": self.advantages.get(index, [])}
+            for index in range(len(self.rollouts))
+        ]
+
+
+class Reinforcer:
+    """`gather` may be interrupted. `learn` moves the weights."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        suite: Suite,
+        reward: Reward,
+        actor: Actor,
+        learner: Learner,
+        reference: Policy | None,
+        calls: CallRewards,
+    ) -> None:
+        self._seed, self._algo, self._suite, self._reward = config.seed, config.algo, suite, reward
+        self._actor, self._learner, self._reference, self._calls = actor, learner, reference, calls
+        self._critic = Critic(learner.policy, config.algo, config.learner) if config.algo.name == "ppo" else None
+        self._estimate = make_estimator(config.algo)
+
+    def gather(self, step: int) -> Batch:
+        count, size = self._algo.tasks_per_step, self._algo.group_size
+        assert count and size and self._algo.temperature
+        started = time.perf_counter()
+        drawn = self._suite.tasks.draw(f"{self._seed}/tasks", step * count, count)
+        jobs = [
+            Job(task_id, f"{self._seed}/{step}/{group}/{sample}")
+            for group, task_id in enumerate(drawn)
+            for sample in range(size)
+        ]
+        rollouts = self._actor.play(self._suite, jobs, self._algo.temperature)
+        sampled = time.perf_counter()
+        episodes = [rollout.episode for rollout in rollouts]
+        labels = self._calls.score(episodes)
+        batch = Batch(rollouts, size, score_all(self._reward, episodes), labels, started, sampled)
+        groups = [range(start, start + size) for start in range(0, len(jobs), size)]
+        if self._algo.contested_only:
+            groups = [own for own in groups if len({episodes[i].success for i in own if not episodes[i].failure}) > 1]
+        for index, score in enumerate(batch.scores):
+            if score:
+                batch.set_advantages(index, [0.0] * len(score.steps))
+        if self._critic and step == 0:
+            self._critic.start_from(list(filter(None, batch.scores)))
+        if self._critic:
+            _credit_tokens(batch, groups, self._critic)
+        else:
+            _credit_steps(batch, groups, self._estimate)
+        return batch
+
+    def learn(self, step: int, batch: Batch) -> dict[str, float]:
+        episodes = [rollout.episode for rollout in batch.rollouts]
+        groups = batch.grouped(batch.examples)
+        self._learner.set_lr(policy_update.learning_rate(self._algo, step))
+        metrics = measure(episodes, batch.scores)
+        metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
+        self._actor.agent.sampler.sync(self._learner.policy)
+        if self._critic and batch.valued:
+            metrics |= self._critic.update(batch.grouped(batch.valued))
+        metrics |= self._calls.learn(episodes, batch.labels)
+        metrics |= useful_calls_punished(episodes, batch.labels, batch.advantages)
+        metrics["groups_with_signal"] = fmean(map(policy_update.has_signal, groups))
+        return metrics | _throughput(batch.rollouts, batch.sampled - batch.started, time.perf_counter() - batch.started)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._learning_parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A checkpoint from before the first step holds neither part."""
+        for name, part in self._learning_parts().items():
+            if name in state:
+                part.load_state_dict(state[name])
+
+    def _learning_parts(self) -> dict[str, Any]:
+        return {name: part for name, part in (("critic", self._critic), ("trm", self._calls.fitter)) if part}
+
+
+def _credit_steps(batch: Batch, groups: Sequence[range], estimate: Estimator) -> None:
+    for group in groups:
+        for index, steps in zip(group, estimate([batch.scores[index] for index in group]), strict=True):
+            if steps:
+                batch.set_advantages(index, steps)
+
+
+def _credit_tokens(batch: Batch, groups: Sequence[range], critic: Critic) -> None:
+    scores = {index: score for group in groups for index in group if (score := batch.scores[index])}
+    valued = critic.evaluate([batch.rollouts[index].trace for index in scores], list(scores.values()))
+    for index, own, tokens in zip(scores, valued, critic.advantages(valued), strict=True):
+        batch.valued[index], batch.examples[index] = own, Example(own.trace, tokens)
+        batch.advantages[index] = batch.examples[index].step_advantages
+
+
+def _throughput(rollouts: Sequence[Rollout], sampling: float, seconds: float) -> dict[str, float]:
+    logprobs = [value for rollout in rollouts for value in rollout.trace.logprobs]
+    return {
+        # The mean surprise of the sampled tokens estimates the entropy, in flat groups too.
+        "entropy": -fmean(logprobs),
+        "sampled_tokens": len(logprobs) / len(rollouts),
+        "time/sampling": sampling,
+        "time/step": seconds,
+        "time/episodes_per_second": len(rollouts) / seconds,
+        "time/sampled_tokens_per_second": len(logprobs) / seconds,
+    }

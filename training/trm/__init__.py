@@ -1,0 +1,1 @@
+"""The pipeline that builds a tool-call reward model: collect, label, train, score."""

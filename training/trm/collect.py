@@ -1,0 +1,42 @@
+"""`toolgym trm collect`: episodes on training tasks, from a local model or a teacher behind an API."""
+
+import logging
+from pathlib import Path
+
+from ...agents.trace import Job
+from ...evals.build import Suite, load_suite
+from ...evals.display import progress
+from ...evals.launch import anchor_paths
+from ...evals.players import Player, make_player
+from ...evals.run_folder import RunFolder
+from .config import CollectConfig
+
+TASKS_PER_FILE = 16
+logger = logging.getLogger(__name__)
+
+
+def run(config: CollectConfig) -> None:
+    suite = load_suite(config.env, "train", "train")
+    suite.probe()
+    anchor_paths(config)
+    folder = collect(config, suite, make_player(config)[0])
+    logger.info("Next: toolgym trm label data=%s", folder)
+
+
+def collect(config: CollectConfig, suite: Suite, play: Player) -> Path:
+    free = ("tasks", "device", "precision", "endpoint", "max_failure_rate")
+    with RunFolder.continued(config, "collect", free) as folder, progress("Collecting", config.tasks) as advance:
+        for start in range(0, config.tasks, TASKS_PER_FILE):
+            drawn = suite.tasks.draw(f"{config.seed}/collect", start, min(TASKS_PER_FILE, config.tasks - start))
+            jobs = [
+                Job(task_id, f"{config.seed}/collect/{number}/{sample}")
+                for number, task_id in enumerate(drawn, start)
+                for sample in range(config.samples)
+            ]
+            name = f"collect-{start:06d}"
+            done = len(folder.read_episodes(name)) if folder.episodes_file(name).exists() else 0
+            if done < len(jobs):
+                folder.write_episodes(name, play(suite, jobs[done:], config.temperature, None), (), extend=True)
+            left = [advance() for _ in drawn][-1]
+            logger.info("Collected %d/%d tasks  %s", start + len(drawn), config.tasks, left)
+    return folder.path

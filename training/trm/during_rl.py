@@ -1,0 +1,95 @@
+"""The reward model's part in a training run: being built, scoring each batch, and learning on."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from ...agents.loading import revision_of
+from ...envs import Episode, InputError
+from ...evals.build import Suite
+from ...evals.config import RULES
+from ...evals.players import Player
+from ...evals.scorers import load_scorer, rule_labels
+from ...rewards.trm import CallScorer, Label, annotate
+from ...rewards.trm.model import ToolCallRewardModel
+from ..config import TrainConfig
+from . import quality, train
+from .collect import collect
+from .config import CollectConfig, FitConfig
+from .fitter import Fitter
+from .label import label_with_rules
+from .store import read_episodes
+
+# Labelling replays calls, so where labels serve only the log, a large batch is sampled.
+LOGGED_EPISODES = 128
+logger = logging.getLogger(__name__)
+
+
+class CallRewards:
+    """Without a weight for `trm` it only labels, for the log."""
+
+    def __init__(self, config: TrainConfig, suite: Suite, provenance: dict[str, str]) -> None:
+        self._config, self._options, self._suite, self._provenance = config, config.reward.trm, suite, provenance
+        self._scorer: CallScorer | None = load_scorer(config, suite) if self._options.model else None
+        self.fitter: Fitter | None = None
+
+    def prepare(self, run: Path, play: Player) -> None:
+        """Build a model if the run needs one and has none. `play` is the policy before its first step of RL."""
+        name = self._options.model
+        if not self._config.reward.weights.get("trm") or name == RULES:
+            return
+        if not name:
+            if not (run / "trm/summary.json").exists():
+                self._build(run, play)
+            name = str(run / "trm/model")
+            self._scorer = ToolCallRewardModel.load(name, self._config.device, self._config.precision)
+        if self._provenance.setdefault("trm_revision", revision := revision_of(name)) != revision:
+            raise InputError(f"The reward model {name} has changed since {run} began, so it cannot be continued.")
+        if self._options.online:
+            assert isinstance(self._scorer, ToolCallRewardModel)
+            self.fitter = Fitter(self._scorer, self._options.online_lr)
+
+    def _build(self, run: Path, play: Player) -> None:
+        config, options = self._config, self._options
+        assert options.tasks
+        logger.info("No reward.trm.model is given, so one is built from rule labels on %d tasks.", options.tasks)
+        wanted = CollectConfig(config.seed, str(run / "trm-data"), config.env, tasks=options.tasks)
+        wanted.model, wanted.temperature = config.model, config.algo.temperature or 1.0
+        data = collect(wanted, self._suite, play)
+        label_with_rules(data, self._suite, read_episodes(data))
+        fit = FitConfig(config.seed, str(run / "trm"), str(data.resolve()), "rules", config.device, config.precision)
+        fit.model, fit.target = options.base or config.model, options.target
+        train.run(fit)
+
+    def score(self, episodes: Sequence[Episode]) -> dict[int, Label]:
+        """Write the scores into the steps' `info`. Returns rule labels, by the episode's index."""
+        if self._scorer:
+            annotate(episodes, self._scorer)
+        played = [index for index, episode in enumerate(episodes) if not episode.failure]
+        chosen = played if self.fitter else played[:LOGGED_EPISODES]
+        return dict(zip(chosen, rule_labels(self._suite, [episodes[index] for index in chosen]), strict=True))
+
+    def learn(self, episodes: Sequence[Episode], labels: Mapping[int, Label]) -> dict[str, float]:
+        """Say how well the scores, which came first, matched the fresh labels. If online, learn from those."""
+        if not isinstance(self._scorer, ToolCallRewardModel):
+            return {}
+        examples = [(episodes[index], label) for index, label in labels.items()]
+        scores = [score for episode, _ in examples for step in episode.steps for score in step["trm"]]
+        bits = [bit for episode, label in examples for bit in label.targets(episode, self._scorer.target)]
+        metrics = (quality.figures(scores, bits) if bits else {}) | (
+            self.fitter.update(examples) if self.fitter else {}
+        )
+        return {f"trm/{name}": value for name, value in metrics.items() if value is not None}
+
+
+def useful_calls_punished(
+    episodes: Sequence[Episode], labels: Mapping[int, Label], advantages: Mapping[int, Sequence[float]]
+) -> dict[str, float]:
+    """The share of useful calls whose step has a negative advantage: the fault that per-step credit is to mend."""
+    punished = []
+    for index, label in labels.items():
+        steps = zip(episodes[index].steps, advantages[index], strict=True)
+        own = [advantage for step, advantage in steps for _ in step["calls"]]
+        punished += [advantage < 0 for advantage, useful in zip(own, label.product, strict=True) if useful]
+    return {"useful_calls_punished": fmean(punished)} if punished else {}

@@ -1,0 +1,45 @@
+"""`toolgym trm score`: a reward model's scores for stored episodes, and how well they match the labels."""
+
+import logging
+from pathlib import Path
+
+from ...agents.loading import revision_of
+from ...envs import InputError
+from ...evals.display import progress
+from ...evals.run_folder import RunFolder
+from ...rewards.trm.labels import key_of
+from ...rewards.trm.model import ToolCallRewardModel
+from . import quality
+from .config import ScoreConfig
+from .store import EpisodeLog, Labels, read_episodes
+
+EPISODES_PER_PASS = 128
+logger = logging.getLogger(__name__)
+
+
+def run(config: ScoreConfig) -> None:
+    data = {name: read_episodes(Path(name).expanduser()) for name in config.folders}
+    model = ToolCallRewardModel.load(config.model, config.device, config.precision)
+    revision = revision_of(config.model)
+    with RunFolder.continued(config, "scores", ("device", "precision", "source")) as folder:
+        log = EpisodeLog(folder.path / "scores.jsonl")
+        if any(record["model_revision"] != revision for record in log.records.values()):
+            raise InputError(f"{config.model} has changed since {folder.path} began. Choose another out=.")
+        waiting = log.missing([episode for episodes in data.values() for episode in episodes])
+        with progress("Scoring", len(waiting)) as advance:
+            for start in range(0, len(waiting), EPISODES_PER_PASS):
+                part = waiting[start : start + EPISODES_PER_PASS]
+                for episode, scores in zip(part, model.predict(part), strict=True):
+                    log.add(episode, {"scores": scores, "model_revision": revision})
+                    advance()
+        labels = {name: Labels(Path(name).expanduser(), config.source) for name in data}
+        found = quality.report(
+            (name, row)
+            for name, episodes in data.items()
+            for episode in episodes
+            if (label := labels[name].get(episode))
+            for row in quality.predictions(episode, log.records[key_of(episode)]["scores"], label, model.target)
+        )
+        folder.write_summary({"labelled": found, "model": config.model, "model_revision": revision})
+    quality.print_report(found)
+    logger.info("The scores are in %s", log.file)

@@ -1,0 +1,75 @@
+"""The episodes of a run folder, and the labels that are kept beside them."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...envs import Episode, InputError
+from ...evals.run_folder import FORMAT_VERSION, check_version, read_config
+from ...rewards.trm import Label
+from ...rewards.trm.labels import key_of
+
+
+def read_episodes(folder: Path) -> list[Episode]:
+    """Those that were played to their end. A training run's held-out episodes are not for learning from."""
+    pattern = "train-*.jsonl" if "algo" in read_config(folder) else "[!.]*.jsonl"
+    files = sorted(folder.glob("episodes/candidates.jsonl")) or sorted(folder.glob(f"episodes/{pattern}"))
+    episodes = []
+    for file in files:
+        for record in _records(file):
+            episodes.append(Episode(**{field.name: record[field.name] for field in dataclasses.fields(Episode)}))
+    if not (played := [episode for episode in episodes if not episode.failure]):
+        raise InputError(f"{folder} holds no episodes. `toolgym trm collect` makes some.")
+    return played
+
+
+def _records(file: Path) -> Iterator[dict[str, Any]]:
+    """A last line without its end is what a killed writer left."""
+    with file.open("rb") as stream:
+        for number, line in enumerate(stream, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    record = json.loads(line)
+                except ValueError as error:
+                    raise InputError(f"{file}:{number}: {error}") from None
+                check_version(record.get("version"), file)
+                yield record
+
+
+class EpisodeLog:
+    """A file that grows by a line for each distinct episode."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.records = {record["episode"]: record for record in _records(file)} if file.exists() else {}
+        self._is_mended = False
+
+    def add(self, episode: Episode, fields: dict[str, Any]) -> None:
+        if not self._is_mended:
+            self.file.parent.mkdir(exist_ok=True)
+            self.file.touch()
+            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
+            self._is_mended = True
+        record = {"version": FORMAT_VERSION, "episode": key_of(episode), "task_id": episode.task_id, **fields}
+        with self.file.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(record) + "\n")
+        self.records[record["episode"]] = record
+
+    def missing(self, episodes: list[Episode]) -> list[Episode]:
+        return [episode for key, episode in {key_of(e): e for e in episodes}.items() if key not in self.records]
+
+
+class Labels(EpisodeLog):
+    def __init__(self, folder: Path, source: str) -> None:
+        super().__init__(folder / "labels" / f"{source}.jsonl")
+        self._source = source
+
+    def put(self, episode: Episode, label: Label, judge: str | None = None) -> None:
+        self.add(episode, {"source": self._source, "judge": judge, **vars(label)})
+
+    def get(self, episode: Episode) -> Label | None:
+        record = self.records.get(key_of(episode))
+        return Label(record["necessity"], record["quality"]) if record else None
