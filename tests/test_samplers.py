@@ -74,10 +74,13 @@ def test_no_token_is_read_twice_within_or_between_episodes():
 
 def test_released_episodes_give_their_memory_back():
     sampler = make_sampler(Policy(tiny_model()))
+    advance(sampler, {20: Trace(tokens(2, 20))})
     for episode in range(20):
         advance(sampler, {episode: Trace(tokens(50, episode))})
         sampler.release(episode)
-    assert max(map(len, sampler._tables.values())) < 130
+    assert max(map(len, sampler._tables.values())) < 150
+    sampler.release(20)
+    assert not sampler._tables
 
 
 def test_logits_are_divided_by_the_temperature():
