@@ -19,6 +19,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class Rejected(BackendError):
+    """The server works, but not on this request: it may be too long, or filtered."""
+
+
 class Endpoint:
     """Lost connections, timeouts and the statuses 408, 409, 429 and 5xx are retried, with growing waits."""
 
@@ -54,6 +58,8 @@ class Endpoint:
             ) from None
         except openai.APIStatusError as error:
             problem = f"status {error.status_code}: {self._redacted(error.response.text)[:300]}"
+            if error.status_code in (400, 413, 422):
+                raise Rejected(f"The endpoint {self.url} answered with {problem}") from None
         except openai.OpenAIError as error:
             problem = self._redacted(str(error))[:300]
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -71,7 +77,8 @@ class Endpoint:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _redacted(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        # A short key is a placeholder such as "test", which a reply may well contain.
+        return text.replace(self._key, "[key]") if len(self._key) >= 12 else text
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """An option or a file is wrong. Commands print the message without a traceback."""
 
 
+class Changed(InputError):
+    """A folder cannot be continued, because it began with other options or data."""
+
+
 class BackendError(RuntimeError):
     """A retriever, a sandbox or a grader failed. The model is never scored for it."""
 

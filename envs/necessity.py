@@ -1,139 +1,115 @@
 """Which of an episode's calls a stateful world needed, found by replaying the episode without them."""
 
-import dataclasses
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .errors import BackendError
 from .grading import Expectation
+from .shortfall import Shortfall, shortfall
 from .types import Call, CallRecord, Info
 from .world import World
 
 LONGEST_RUN = 16
-_VALUE, _ABSENT = object(), object()
 
-Place = tuple[Hashable, ...]
+Results = Counter[Hashable]
 
 
-@dataclass(frozen=True)
-class Shortfall:
-    """What is wrong at the end of a user turn."""
-
-    places: set[Place]  # Where the state differs from the goal.
-    leftovers: set[Place]  # Those of them at which the goal has nothing.
-    reads: Counter[Hashable]
+@dataclass
+class _Turn:
+    expected: Expectation
+    calls: dict[int, CallRecord]  # Those that may yet be necessary, by their position in the episode.
+    wanted: Results  # The reads that the user asked for, and those that revealed something.
 
 
 def necessary_calls(world: World, expectations: Sequence[Expectation], steps: Sequence[Info]) -> list[bool]:
     """One verdict for each call. The world must be in the task's first state, and stays there."""
     calls = [(step["user_turn"], call) for step in steps for call in step["calls"]]
-    expectations = expectations[: steps[-1]["user_turn"] + 1]
-    # A call that failed changed nothing, and might succeed once others are gone.
-    turns = [
-        {index: call for index, (own, call) in enumerate(calls) if own == turn and not call["error"]}
-        for turn in range(len(expectations))
-    ]
-    with world.rehearsal(world.snapshot()):
-        start, revealing = world.snapshot(), set(_revealing(world, expectations, turns))
-        # A call that only undid an earlier one is needed until that one is gone.
-        while (kept := _survivors(world, expectations, turns)) != {index for own in turns for index in own}:
-            turns = [{index: call for index, call in own.items() if index in kept} for own in turns]
-            world.restore(start)
-    return [index in kept or index in revealing for index in range(len(calls))]
+    turns = []
+    for number, expected in enumerate(expectations[: steps[-1]["user_turn"] + 1]):
+        # A call that failed changed nothing, and might succeed once others are gone.
+        own = {index: call for index, (turn, call) in enumerate(calls) if turn == number and not call["error"]}
+        turns.append(_Turn(expected, own, Counter(map(world.comparable, expected.reads))))
+    for turn, call in _revealing(world, turns):
+        turn.wanted |= Counter([world.comparable(call)])
+    # A call that only undid an earlier one is needed until that one is gone.
+    while True:
+        with world.rehearsal(world.snapshot()):
+            kept = _survivors(world, turns)
+        if len(kept) == sum(len(turn.calls) for turn in turns):
+            return [index in kept for index in range(len(calls))]
+        for turn in turns:
+            turn.calls = {index: call for index, call in turn.calls.items() if index in kept}
 
 
-def _survivors(world: World, expectations: Sequence[Expectation], turns: list[dict[int, CallRecord]]) -> set[int]:
+def _survivors(world: World, turns: Sequence[_Turn]) -> set[int]:
     """From last to first, drop each call or run of calls without which no turn ends further from its goal."""
-    before: dict[int, tuple[Any, Counter[Hashable]]] = {}
-    for expected, calls in zip(expectations, turns, strict=True):
-        reads: Counter[Hashable] = Counter()
-        for index, call in calls.items():
+    before: dict[int, tuple[Any, Results]] = {}
+    for turn in turns:
+        reads: Results = Counter()
+        for index in turn.calls:
             before[index] = world.snapshot(), reads
-            reads = reads + _run(world, expected, [call])
+            reads = reads + _run(world, turn, [index])
     kept: list[list[int]] = [[] for _ in turns]
 
-    def replay(turn: int, start: int, own: Sequence[int]) -> list[Shortfall]:
+    def replay(number: int, start: int, own: Sequence[int]) -> list[Shortfall]:
         """The episode as it was up to the call `start`, then the calls `own`, then what is kept of later turns."""
         state, reads = before[start]
         world.restore(state)
         found = []
-        for number, indices in enumerate([own, *kept[turn + 1 :]], turn):
-            reads = reads + _run(world, expectations[number], [turns[number][index] for index in indices])
-            found.append(_shortfall(world, expectations[number], reads))
+        for turn, indices in zip(turns[number:], [own, *kept[number + 1 :]], strict=True):
+            unread = turn.wanted - reads - _run(world, turn, indices)
+            found.append(shortfall(world, turn.expected, unread))
             reads = Counter()
         return found
 
-    for turn in reversed(range(len(turns))):
-        undecided = list(turns[turn])
+    for number in reversed(range(len(turns))):
+        undecided = list(turns[number].calls)
         while undecided:
-            reached = replay(turn, undecided[-1], [undecided[-1], *kept[turn]])
+            reached = replay(number, undecided[-1], [undecided[-1], *kept[number]])
             for length in range(1, min(LONGEST_RUN, len(undecided)) + 1):
-                pairs = zip(replay(turn, undecided[-length], kept[turn]), reached, strict=True)
-                if all(_no_worse(new, old, alone=length == 1) for new, old in pairs):
+                without = replay(number, undecided[-length], kept[number])
+                is_spare = all(new.is_within(old) for new, old in zip(without, reached, strict=True))
+                if is_spare or (length == 1 and reached[0].does_harm_beside(without[0])):
                     del undecided[-length:]
                     break
             else:
-                kept[turn].insert(0, undecided.pop())
+                kept[number].insert(0, undecided.pop())
     return {index for indices in kept for index in indices}
 
 
-def _run(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> Counter[Hashable]:
-    """Run the calls again. Returns those of their results that the user asked for."""
-    records = [world.run_call(Call(call["name"], call["arguments"])) for call in calls]
-    wanted = set(map(world.comparable, expected.reads))
-    results = (world.comparable(record) for record in records if not record["error"])
-    return Counter(result for result in results if result in wanted)
+def _run(world: World, turn: _Turn, indices: Sequence[int]) -> Results:
+    """Run the calls again. Returns those of their results that are wanted."""
+    results: Results = Counter()
+    for call in (turn.calls[index] for index in indices):
+        start = world.snapshot()
+        try:
+            record = world.run_call(Call(call["name"], call["arguments"]))
+        except BackendError:
+            raise
+        except Exception:  # Without an earlier call, a tool may meet a state that its author never foresaw.
+            world.restore(start)
+            continue
+        if not record["error"] and world.comparable(record) in turn.wanted:
+            results[world.comparable(record)] += 1
+    return results
 
 
-def _shortfall(world: World, expected: Expectation, reads: Counter[Hashable]) -> Shortfall:
-    if expected.turn.goal is not None:
-        return Shortfall(set() if expected.turn.goal(world.snapshot()) else {()}, set(), Counter())
-    found, goal = (
-        dict(_facts(state if expected.only_navigates else world.goal_state(state)))
-        for state in (world.snapshot(), expected.end)
-    )
-    places = {place for place in found.keys() | goal.keys() if found.get(place, _ABSENT) != goal.get(place, _ABSENT)}
-    return Shortfall(places, places - goal.keys(), Counter(map(world.comparable, expected.reads)) - reads)
-
-
-def _no_worse(new: Shortfall, old: Shortfall, *, alone: bool) -> bool:
-    lost = new.places - old.places
-    # Moving a file to a wrong name does clear its old place, but that is no progress.
-    was_misplaced = alone and lost <= new.leftovers and bool(old.leftovers - new.leftovers)
-    return new.reads <= old.reads and (not lost or was_misplaced)
-
-
-def _facts(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """A state taken apart, so that it can be partly right. That an entry exists is a fact apart from its value."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    elif isinstance(value, Set):
-        value = dict.fromkeys(value)
-    yield place, isinstance(value, Mapping)
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _facts(item, (*place, key))
-    else:
-        yield (*place, _VALUE), value
-
-
-def _revealing(world: World, expectations: Sequence[Expectation], turns: list[dict[int, CallRecord]]) -> Iterator[int]:
-    """The first read to show each argument of the reference that the user had not given."""
+def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, CallRecord]]:
+    """The first read to show each argument of the reference that neither the user nor the agent had come up with."""
     known = ""
-    for expected, calls in zip(expectations, turns, strict=True):
-        known += f"\n{expected.turn.user}"
+    for turn in turns:
+        known += f"\n{turn.expected.turn.user}"
         hidden = {
             value
-            for call in expected.calls
+            for call in turn.expected.calls
             for key, value in call["arguments"].items()
             if isinstance(value, str) and re.search(r"\w", value) and value != world.bind(Call(call["name"])).get(key)
             if not _mentions(known, value)
         }
-        for index, call in calls.items():
+        for call in turn.calls.values():
             # Results are JSON, in which a line break is spelled out.
             output = call["output"].replace("\\n", "\n")
             known += f"\n{output}"
@@ -141,7 +117,7 @@ def _revealing(world: World, expectations: Sequence[Expectation], turns: list[di
             shown = {value for value in hidden if _mentions(output, value)}
             hidden -= shown
             if shown and not call["changed_state"]:
-                yield index
+                yield turn, call
 
 
 def _mentions(text: str, value: str) -> bool:

@@ -57,6 +57,9 @@ class Suite:
             record = env.probe()
         return record
 
+    def hashes(self) -> dict[str, str]:
+        return {"tasks_hash": self.tasks.fingerprint(), **self.probe()}
+
 
 def parts_of(config: EnvConfig) -> dict[str, PartConfig]:
     """The parts of a mix that have a weight, with the options that they take from it. Empty if it is no mix."""
@@ -81,11 +84,12 @@ def mix(config: EnvConfig, parts: Mapping[str, Suite]) -> Suite:
     return Suite(config, MixedTasks({name: part.tasks for name, part in parts.items()}, weights), parts=parts)
 
 
-def load_suite(config: EnvConfig, generated_split: str | None = None, file_split: str | None = None) -> Suite:
-    """The tasks that the options name. The splits apply where the options give none, and are written into them."""
+def load_suite(config: EnvConfig, generated_split: str | None = None) -> Suite:
+    """The tasks that the options name. `generated_split` is written into those that give no file and no split."""
 
     def load(own: EnvOptions) -> Suite:
-        own.split = own.split or (generated_split if own.tasks is None else file_split)
+        if own.tasks is None:
+            own.split = own.split or generated_split
         return Suite(own, load_tasks(own))
 
     parts = parts_of(config)

@@ -32,6 +32,7 @@ def evaluate(config: EvalConfig) -> None:
 
     with RunFolder.create(config, "eval") as folder:
         folder.write_config(config)
+        folder.pin(suite.hashes())
         rollouts = play(suite, evaluation_jobs(task_ids, config.seed, config.best_of), config.temperature, "Evaluating")
         episodes = [rollout.episode for rollout in rollouts]
         if scorer:

@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 
 from ..agents.trace import Rollout
 from ..envs import InputError
+from ..envs.errors import Changed
 from ..rewards import Reward, Score
 from .config import CommandConfig
 from .display import conversation
@@ -94,7 +95,7 @@ class RunFolder:
             stored = read_config(path)
             for name, value in dataclasses.asdict(config).items():
                 if name not in ("out", *free) and stored.get(name, value) != value:
-                    raise InputError(f"{path} began with {name}={stored[name]}. Repeat that, or change out=.")
+                    raise Changed(f"{path} began with {name}={stored[name]}. Repeat that, or change out=.")
             if stored.keys() - {field.name for field in dataclasses.fields(config)}:
                 refuse_if_used(config.out)
             folder = cls(path)
@@ -114,6 +115,15 @@ class RunFolder:
     def write_config(self, config: CommandConfig) -> None:
         stored = {"version": FORMAT_VERSION, **dataclasses.asdict(config)}
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(stored))
+
+    def pin(self, inputs: Mapping[str, str]) -> None:
+        """Record what the folder's content is made from, or refuse to go on if that has changed."""
+        file = self.path / "inputs.json"
+        stored = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {"version": FORMAT_VERSION}
+        check_version(stored["version"], file)
+        for name in (name for name, value in inputs.items() if stored.get(name, value) != value):
+            raise Changed(f"The {name.removesuffix('_hash')} changed since {self.path} began. Restore, or start anew.")
+        write_atomically(file, json.dumps(stored | dict(inputs), indent=2) + "\n")
 
     def write_summary(self, results: Mapping[str, Any]) -> None:
         versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}

@@ -48,13 +48,16 @@ class WithRewards(
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
         messages, info = self.env.reset(seed=seed, options=options)
-        self._episode, self._paid = Episode(info["task_id"], *copy.deepcopy((info["tools"], messages))), 0.0
+        self._episode, self._paid = Episode(""), 0.0
+        if self._scorer:
+            self._episode = Episode(info["task_id"], *copy.deepcopy((info["tools"], messages)))
         return messages, info
 
     def step(self, action: Action) -> StepResult:
         messages, _, terminated, truncated, info = self.env.step(action)
-        reply = {"role": "assistant", "content": action if isinstance(action, str) else action.get("content")}
-        self._episode.messages += [reply, *copy.deepcopy(messages)]
+        if self._scorer:
+            reply = {"role": "assistant", "content": action if isinstance(action, str) else action.get("content")}
+            self._episode.messages += [reply, *copy.deepcopy(messages)]
         steps = self._episode.steps
         steps.append(copy.deepcopy(info))
         if info["calls"] and not (terminated or truncated):

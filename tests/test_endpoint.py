@@ -82,6 +82,7 @@ def stored_text(folder):
         '[{"call": 2, "necessary": true, "proper": true}]',
         GOOD[:-1] + ", " + GOOD[1:],
         f"<think>{GOOD}</think> I cannot tell.",
+        f'Draft: {GOOD} Final: {{"call": 1, "necessary": false, "proper": false}}',
         "[{" * 50_000,
     ],
     ids=lambda text: text[:50],
@@ -93,6 +94,7 @@ def test_a_malformed_verdict_is_no_label(reply):
 def test_the_last_verdict_counts_in_prose_or_a_fence():
     draft = GOOD.replace("true", "false")
     assert read_verdict(f"At first {draft}, but:\n```json\n{GOOD}\n```", 1) == Label([True], [False])
+    assert read_verdict(draft + GOOD.replace("}", ', "why": "it wrote {}"}'), 1) == Label([True], [False])
 
 
 def test_an_episodes_text_cannot_change_the_request():
@@ -131,12 +133,13 @@ def test_a_judge_is_retried_bounded_paid_once_and_compared_with_the_rules(judgin
     assert KEY.encode() not in stored_text(tmp_path)
 
 
-@pytest.mark.parametrize("bad", [completion("Hm."), completion(GOOD, finish="length")])
+@pytest.mark.parametrize("bad", [completion("Hm."), completion(GOOD, finish="length"), (400, {"error": "too long"})])
 def test_an_episode_without_a_verdict_stays_unlabelled(judging, server, tmp_path, capsys, bad):
     server.answer = lambda request: bad if "Make f0" in request["messages"][1]["content"] else completion(GOOD)
     toolgym(*judging)
     assert {label["task_id"] for label in lines(tmp_path / "data/labels/judge.jsonl")} == set("123456")
-    assert "no whole verdict on 1 of 7" in capsys.readouterr().out and len(server.requests) == 6 + ATTEMPTS
+    assert "no whole verdict on 1 of 7" in capsys.readouterr().out
+    assert len(server.requests) == 6 + (ATTEMPTS if bad[0] == 200 else 1)
     assert "holds the verdicts of m" in refused(capsys, *judging, "model=other")
 
 

@@ -3,13 +3,13 @@
 import pytest
 from helpers import Steps, filesystem, steps_task, task
 
-from toolgym.envs import play, play_reference
+from toolgym.envs import ToolEnv, play, play_reference, tool
 from toolgym.envs.filesystem import FilesystemEnv
 from toolgym.envs.python import PythonEnv
 from toolgym.envs.search import SearchEnv
 from toolgym.rewards.trm import label_by_rules
 
-FILES = {"a": "one", "wrong/": None, "docs/": None}
+FILES = {"a": "one", "wrong/": None, "docs/x": "secret", "z": "two"}
 FILL = ["touch('f')", "echo('hi', 'f')"]
 
 
@@ -31,6 +31,12 @@ def bits(env, task_id, *actions):
         (["mv('a', 'b')"], ["mv('a', 'c')"], "0"),
         (["mv('a', 'b')"], ["mv('a', 'c')", "mv('c', 'b')"], "11"),
         (["rm('a')", "mkdir('d')"], ["touch('stray')", "rm('a')"], "01"),
+        (["mv('a', 'b')"], ["mv('z', 'b')"], "0"),
+        (["mv('a', 'b')"], ["rm('a')"], "0"),
+        (["mv('a', 'b')"], ["cp('a', 'b')"], "1"),
+        (["touch('f')"], ["mv('a', 'f')"], "0"),
+        (["cd('docs')", "rm('x')"], ["rm('docs')"], "0"),
+        (["touch('secret')"], ["cd('docs')", "cat('x')", "cd('..')", "touch('secret')"], "1111"),
         (["cat('a')"], ["cat('a')", "cat('a')", "pwd()"], "100"),
         (["cd('docs')"], ["cd('wrong')", "cd('..')", "cd('docs')"], "001"),
     ],
@@ -64,6 +70,25 @@ def test_a_users_own_environment_is_labelled_by_its_reference_or_its_goal():
     assert label.quality == [True, False, True, True, True]
     goal = {"id": "t", "state": {}, "turns": [{"user": "Go.", "goal": lambda state: "b" in state}]}
     assert bits(Steps([goal], call_format="python"), "t", *actions) == "00101"
+
+
+class Shop(ToolEnv):
+    @tool
+    def add(self, item: str) -> None:
+        """Put an item in the basket."""
+        self.state.append(item)
+
+    @tool
+    def double(self) -> None:
+        """Take the last item twice."""
+        self.state.append(self.state[-1])
+
+
+def test_a_list_is_judged_by_its_items_and_a_tool_may_raise_in_a_replay():
+    row = {"id": "t", "state": [], "turns": [{"user": "Two milk.", "reference": ["add('milk')", "double()"]}]}
+    env = Shop([row], call_format="python")
+    assert bits(env, "t", "add('soap')") == "0"
+    assert bits(env, "t", "add('soap')", "add('milk')", "double()") == "011"
 
 
 def test_the_necessary_calls_of_a_generated_reference_pass_its_task_alone():

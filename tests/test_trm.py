@@ -209,8 +209,8 @@ def test_scoring_stores_each_calls_score_and_reports_against_the_labels(labelled
 def test_episodes_of_a_task_that_has_changed_are_not_labelled(tmp_path, capsys):
     file = write_lines(tmp_path / "tasks.jsonl", task(["ls()"]))
     toolgym("eval", "agent=reference", f"env.tasks={file}", "out=run")
-    write_lines(file, task(["pwd()"], user="Where am I?"))
-    assert "has changed" in refused(capsys, "trm", "label", "data=run")
+    write_lines(file, task(["pwd()"]))
+    assert "The tasks changed" in refused(capsys, "trm", "label", "data=run")
 
 
 @pytest.mark.parametrize("env", ["filesystem", "search", "python", "mix"])
@@ -253,6 +253,7 @@ def test_one_command_builds_a_model_trains_with_it_and_resumes_exactly(warmed, t
     logged = [row for row in lines(tmp_path / "unbroken/metrics.jsonl") if row["phase"] == "train"][-1]
     assert {"useful_calls_punished", "trm/loss", "trm/accuracy", "rewards/trm"} <= logged.keys()
     assert ("critic/loss" in logged) == (algo == "ppo")
+    assert ToolCallRewardModel.load("unbroken/trm-online").target == "product"
     held_out = {episode["task_id"] for episode in lines(tmp_path / "unbroken/episodes/final.jsonl")}
     assert not held_out & {label["task_id"] for label in lines(tmp_path / "unbroken/trm-data/labels/rules.jsonl")}
 
@@ -321,6 +322,8 @@ def test_a_run_is_not_resumed_with_another_reward_model(warmed, trained, model_f
         ("train reward=trm reward.trm.model=rules reward.trm.online=true", "uses none"),
         ("train algo=ppo algo.estimator=pooled", "is for GRPO"),
         ("train algo.estimator=perstep", "per_step"),
+        ("train reward=trm reward.trm.target=necessity", "equals the product"),
+        ("train algo.lam=0.9", "is for algo=ppo"),
         ("train algo.group_size=1", "at least 2"),
         ("eval reward=trm", "need reward.trm.model"),
         ("eval best_of=4 reward.trm.model=rules", "know the answers"),

@@ -25,6 +25,7 @@ class AlgoConfig(Options):
     contested_only: bool | None = None
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
+    log_useful_calls: bool | None = None
     estimator: str | None = None  # For GRPO: one of ours by name, or an import path.
     # For PPO.
     gamma: Annotated[float, Field(ge=0, le=1)] = 1.0

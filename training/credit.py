@@ -5,13 +5,14 @@ from functools import partial
 
 from ..envs import InputError
 from ..envs.errors import unknown
-from ..evals.build import imported
+from ..evals.build import imported, parts_of
 from ..evals.config import RULES
 from .config import AlgoConfig, TrainConfig
 from .estimators import ESTIMATORS, Estimator, Group
 
 # The paper's weights of the `trm` term.
 ALPHA = {"grpo": 0.01, "ppo": 0.05}
+_OWN_ENVIRONMENTS = {"ToolFilesystem-v0", "ToolSearch-v0", "ToolPython-v0"}
 
 
 def check_options(config: TrainConfig) -> None:
@@ -21,10 +22,24 @@ def check_options(config: TrainConfig) -> None:
         raise InputError("reward.trm.* has no effect without reward=trm, or a weight in reward.weights.trm.")
     if trm.online and trm.model == RULES:
         raise InputError("reward.trm.online trains a model, and reward.trm.model=rules uses none.")
+    if trm.model and (trm.base or (trm.target != "product" and trm.model != RULES)):
+        raise InputError("reward.trm.base and target are for a model that the run builds. A given one keeps its own.")
+    if trm.target == "necessity":
+        raise InputError(
+            "Under rule labels necessity equals the product. For that ablation give reward.trm.model= one from "
+            "`toolgym trm train source=judge target=necessity`."
+        )
+    if algo.log_useful_calls is None:
+        # Labelling runs the policy's calls again, many times. Only our own tools are known to be fit for that.
+        ids = {env.id for env in parts_of(config.env).values() or [config.env]}
+        algo.log_useful_calls = bool(alpha) or ids <= _OWN_ENVIRONMENTS
     if algo.name == "ppo":
         if algo.estimator:
             raise InputError("algo.estimator is for GRPO. PPO's advantages come from its critic.")
         return
+    for name in ("gamma", "lam", "value_clip"):
+        if getattr(algo, name) != getattr(AlgoConfig, name):
+            raise InputError(f"algo.{name} is for algo=ppo.")
     if algo.group_size == 1:
         raise InputError("GRPO compares the episodes of a group, so algo.group_size must be at least 2.")
     algo.estimator = algo.estimator or ("per_step" if alpha else "grpo")

@@ -24,6 +24,9 @@ FREE_ON_RESUME = (
     "sampling.max_episode_tokens",
     "learner.micro_batch_tokens",
     "algo.max_gap",
+    "algo.log_useful_calls",
+    "reward.trm.tasks",
+    "reward.trm.base",
     "max_failure_rate",
     "dry_run",
 )

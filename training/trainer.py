@@ -133,6 +133,8 @@ class Trainer:
         with progress(config.algo.name.upper(), config.steps, state.step) as advance:
             while True:
                 due = state.step % config.save_every == 0 or state.step == config.steps
+                if state.step == config.steps:
+                    self.calls.save(self.folder.path)
                 if due and state.validated_step < state.step:
                     self._validate_and_save()
                 if state.step >= config.steps:

@@ -5,9 +5,8 @@ import json
 import re
 import uuid
 from pathlib import Path
-from typing import Any
 
-from ...agents.endpoint import Endpoint
+from ...agents.endpoint import Endpoint, Rejected
 from ...envs import Episode, Message
 from .labels import Label
 
@@ -26,7 +25,7 @@ You may reason first. End with a JSON array that has one object for each call, i
 
 # A server's tokenizer would take <|im_end|> or [INST] for the structure of the chat. JSON can spell them otherwise.
 _CONTROL = re.compile(r"<|\[(?=/?[A-Z_]+\])")
-_ARRAY = re.compile(r"\[\s*+(?:\{[^{}]*+\}[\s,]*+)++\]")
+_ARRAY = re.compile(r"\[\s*+\{")
 
 
 class Judge:
@@ -34,6 +33,7 @@ class Judge:
 
     def __init__(self, endpoint: Endpoint, cache: Path, max_tokens: int) -> None:
         self._endpoint, self._cache, self._max_tokens = endpoint, cache, max_tokens
+        self.rejections: list[str] = []
         cache.mkdir(parents=True, exist_ok=True)
 
     def label(self, episode: Episode) -> Label | None:
@@ -41,9 +41,12 @@ class Judge:
         if not episode.calls:
             return Label([], [])
         messages = request_for(episode)
-        for attempt in range(ATTEMPTS):
-            if label := read_verdict(self._ask(messages, attempt), len(episode.calls)):
-                return label
+        try:
+            for attempt in range(ATTEMPTS):
+                if label := read_verdict(self._ask(messages, attempt), len(episode.calls)):
+                    return label
+        except Rejected as error:
+            self.rejections.append(f"{episode.task_id}: {error}")
         return None
 
     def _ask(self, messages: list[Message], attempt: int) -> str:
@@ -83,11 +86,16 @@ def _shortened(text: str) -> str:
 
 
 def read_verdict(reply: str, call_count: int) -> Label | None:
-    """The reply's last array, if it gives both bits of every call."""
+    """The reply's last array, if it gives both bits of every call, and is no draft that other verdicts follow."""
+    visible = reply.rpartition("</think>")[2]
     try:
-        verdicts: list[dict[str, Any]] = json.loads(_ARRAY.findall(reply.rpartition("</think>")[2])[-1])
+        verdicts, end = json.JSONDecoder().raw_decode(
+            visible, [found.start() for found in _ARRAY.finditer(visible)][-1]
+        )
         numbers, necessity, quality = ([own[key] for own in verdicts] for key in ("call", "necessary", "proper"))
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    if "{" in visible[end:]:
         return None
     if numbers != list(range(1, call_count + 1)) or any(bit not in (True, False) for bit in necessity + quality):
         return None

@@ -1,6 +1,7 @@
 """`toolgym trm collect`: episodes on training tasks, from a local model or a teacher behind an API."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from ...agents.trace import Job
@@ -9,6 +10,8 @@ from ...evals.display import progress
 from ...evals.launch import anchor_paths
 from ...evals.players import Player, make_player
 from ...evals.run_folder import RunFolder
+from ..config import TrainConfig
+from ..data import load_data
 from .config import CollectConfig
 
 TASKS_PER_FILE = 16
@@ -16,16 +19,17 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: CollectConfig) -> None:
-    suite = load_suite(config.env, "train", "train")
-    suite.probe()
     anchor_paths(config)
-    folder = collect(config, suite, make_player(config)[0])
-    logger.info("Next: toolgym trm label data=%s", folder)
+    inputs = load_suite(config.env).hashes()
+    suite = load_data(TrainConfig(env=config.env)).train
+    play, player = make_player(config)
+    logger.info("Next: toolgym trm label data=%s", collect(config, suite, play, inputs | player))
 
 
-def collect(config: CollectConfig, suite: Suite, play: Player) -> Path:
-    free = ("tasks", "device", "precision", "endpoint", "max_failure_rate")
+def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
+    free = ("tasks", "device", "precision", "sampling", "endpoint", "max_failure_rate")
     with RunFolder.continued(config, "collect", free) as folder, progress("Collecting", config.tasks) as advance:
+        folder.pin(inputs)
         for start in range(0, config.tasks, TASKS_PER_FILE):
             drawn = suite.tasks.draw(f"{config.seed}/collect", start, min(TASKS_PER_FILE, config.tasks - start))
             jobs = [

@@ -33,6 +33,7 @@ class ModelConfig(CommandConfig):
     source: Source = "rules"
     device: str | None = None
     precision: Precision | None = None
+    micro_batch_tokens: PositiveInt | None = None
 
     @property
     def folders(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...envs import Episode, InputError
 from ...envs.tasks import fingerprint
+from ...evals.run_folder import read_config
 from ...rewards.trm import Label
 from .store import Labels, read_episodes
 
@@ -20,8 +21,9 @@ class Labelled(NamedTuple):
 
 
 def task_key(episode: Episode) -> str:
-    """The same for a task's episodes in any folder, in a mix or alone, and whatever their call format."""
-    return fingerprint([episode.task_id.rpartition("/")[2], [tool["function"]["name"] for tool in episode.tools]])
+    """By the first request and not the id, since one question can have several ids."""
+    request = next(message["content"] for message in episode.messages if message["role"] == "user")
+    return fingerprint([request])
 
 
 def read_tasks(folders: Sequence[str], source: str) -> dict[str, list[Labelled]]:
@@ -34,6 +36,8 @@ def read_tasks(folders: Sequence[str], source: str) -> dict[str, list[Labelled]]
             raise InputError(f"{folder} has no labels yet: toolgym trm label data={folder} source={source}")
         if len(found) < len(episodes):
             logger.warning("%s: %d episodes have no label, and are left out.", folder, len(episodes) - len(found))
+        if "best_of" in read_config(path):
+            logger.warning("%s is an evaluation. A model that learns from it must not be tested on its tasks.", folder)
         for example in found:
             tasks.setdefault(task_key(example.episode), []).append(example)
     return tasks

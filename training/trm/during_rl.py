@@ -1,18 +1,23 @@
 """The reward model's part in a training run: being built, scoring each batch, and learning on."""
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from ...agents.loading import revision_of
+from transformers import AutoConfig
+
+from ...agents.loading import loading, revision_of
 from ...envs import Episode, InputError
+from ...envs.errors import Changed
 from ...evals.build import Suite
 from ...evals.config import RULES
 from ...evals.players import Player
 from ...evals.scorers import load_scorer, rule_labels
 from ...rewards.trm import CallScorer, Label, annotate
 from ...rewards.trm.model import ToolCallRewardModel
+from ..checkpoints import new_folder
 from ..config import TrainConfig
 from . import quality, train
 from .collect import collect
@@ -33,6 +38,9 @@ class CallRewards:
         self._config, self._options, self._suite, self._provenance = config, config.reward.trm, suite, provenance
         self._scorer: CallScorer | None = load_scorer(config, suite) if self._options.model else None
         self.fitter: Fitter | None = None
+        if self._options.base:
+            with loading(self._options.base):
+                AutoConfig.from_pretrained(self._options.base)
 
     def prepare(self, run: Path, play: Player) -> None:
         """Build a model if the run needs one and has none. `play` is the policy before its first step of RL."""
@@ -46,8 +54,9 @@ class CallRewards:
             self._scorer = ToolCallRewardModel.load(name, self._config.device, self._config.precision)
         if self._provenance.setdefault("trm_revision", revision := revision_of(name)) != revision:
             raise InputError(f"The reward model {name} has changed since {run} began, so it cannot be continued.")
+        assert isinstance(self._scorer, ToolCallRewardModel)
+        self._scorer.budget = self._config.learner.micro_batch_tokens or self._scorer.budget
         if self._options.online:
-            assert isinstance(self._scorer, ToolCallRewardModel)
             self.fitter = Fitter(self._scorer, self._options.online_lr)
 
     def _build(self, run: Path, play: Player) -> None:
@@ -56,19 +65,39 @@ class CallRewards:
         logger.info("No reward.trm.model is given, so one is built from rule labels on %d tasks.", options.tasks)
         wanted = CollectConfig(config.seed, str(run / "trm-data"), config.env, tasks=options.tasks)
         wanted.model, wanted.temperature = config.model, config.algo.temperature or 1.0
-        data = collect(wanted, self._suite, play)
+        data = collect(wanted, self._suite, play, {})
         label_with_rules(data, self._suite, read_episodes(data))
         fit = FitConfig(config.seed, str(run / "trm"), str(data.resolve()), "rules", config.device, config.precision)
         fit.model, fit.target = options.base or config.model, options.target
-        train.run(fit)
+        fit.micro_batch_tokens = config.learner.micro_batch_tokens
+        try:
+            train.run(fit)
+        except Changed:
+            logger.info("The unfinished reward model began otherwise, so it starts again.")
+            shutil.rmtree(run / "trm")
+            train.run(fit)
+
+    def save(self, run: Path) -> None:
+        if self.fitter:
+            with new_folder(run / "trm-online") as partial:
+                self.fitter.model.save(partial)
 
     def score(self, episodes: Sequence[Episode]) -> dict[int, Label]:
         """Write the scores into the steps' `info`. Returns rule labels, by the episode's index."""
         if self._scorer:
             annotate(episodes, self._scorer)
         played = [index for index, episode in enumerate(episodes) if not episode.failure]
-        chosen = played if self.fitter else played[:LOGGED_EPISODES]
-        return dict(zip(chosen, rule_labels(self._suite, [episodes[index] for index in chosen]), strict=True))
+
+        def labelled(chosen: list[int]) -> dict[int, Label]:
+            return dict(zip(chosen, rule_labels(self._suite, [episodes[index] for index in chosen]), strict=True))
+
+        if self.fitter:
+            return labelled(played)
+        try:
+            return labelled(played[:LOGGED_EPISODES]) if self._config.algo.log_useful_calls else {}
+        except Exception as error:  # These labels serve only the log, which is no reason to stop a run.
+            logger.warning("This step's calls could not be labelled: %s: %s", type(error).__name__, error)
+            return {}
 
     def learn(self, episodes: Sequence[Episode], labels: Mapping[int, Label]) -> dict[str, float]:
         """Say how well the scores, which came first, matched the fresh labels. If online, learn from those."""

@@ -31,9 +31,11 @@ def run(config: LabelConfig) -> None:
         raise InputError("model= and endpoint.url= are for source=judge.")
     path = Path(config.data).expanduser()
     episodes = read_episodes(path)
-    with RunFolder(path):
+    with RunFolder(path) as folder:
         if config.source == "rules":
-            label_with_rules(path, load_suite(checked(EnvConfig, OmegaConf.create(read_config(path)["env"]))), episodes)
+            suite = load_suite(checked(EnvConfig, OmegaConf.create(read_config(path)["env"])))
+            folder.pin(suite.hashes())
+            label_with_rules(path, suite, episodes)
         else:
             _label_with_judge(path, config, episodes)
         _report(path, config.source, episodes)
@@ -63,6 +65,8 @@ def _label_with_judge(path: Path, config: LabelConfig, episodes: list[Episode]) 
             if label:
                 labels.put(waiting[index], label, endpoint.model)
             advance()
+    if judge.rejections:
+        logger.warning("The server rejected %d episodes. The first: %s", len(judge.rejections), judge.rejections[0])
 
 
 def _report(path: Path, source: str, episodes: list[Episode]) -> None:

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from ...agents.loading import revision_of
-from ...envs import InputError
 from ...evals.display import progress
 from ...evals.run_folder import RunFolder
 from ...rewards.trm.labels import key_of
@@ -20,17 +19,17 @@ logger = logging.getLogger(__name__)
 def run(config: ScoreConfig) -> None:
     data = {name: read_episodes(Path(name).expanduser()) for name in config.folders}
     model = ToolCallRewardModel.load(config.model, config.device, config.precision)
+    model.budget = config.micro_batch_tokens or model.budget
     revision = revision_of(config.model)
-    with RunFolder.continued(config, "scores", ("device", "precision", "source")) as folder:
+    with RunFolder.continued(config, "scores", ("device", "precision", "micro_batch_tokens", "source")) as folder:
+        folder.pin({"model_hash": revision})
         log = EpisodeLog(folder.path / "scores.jsonl")
-        if any(record["model_revision"] != revision for record in log.records.values()):
-            raise InputError(f"{config.model} has changed since {folder.path} began. Choose another out=.")
         waiting = log.missing([episode for episodes in data.values() for episode in episodes])
         with progress("Scoring", len(waiting)) as advance:
             for start in range(0, len(waiting), EPISODES_PER_PASS):
                 part = waiting[start : start + EPISODES_PER_PASS]
                 for episode, scores in zip(part, model.predict(part), strict=True):
-                    log.add(episode, {"scores": scores, "model_revision": revision})
+                    log.add(episode, {"scores": scores})
                     advance()
         labels = {name: Labels(Path(name).expanduser(), config.source) for name in data}
         found = quality.report(
@@ -42,4 +41,6 @@ def run(config: ScoreConfig) -> None:
         )
         folder.write_summary({"labelled": found, "model": config.model, "model_revision": revision})
     quality.print_report(found)
+    if unlabelled := data.keys() - found.keys():
+        logger.warning("No figures for %s, which has no labels by %s.", ", ".join(sorted(unlabelled)), config.source)
     logger.info("The scores are in %s", log.file)

@@ -10,6 +10,7 @@ import torch
 from ...agents.hardware import detect
 from ...agents.loading import revision_of
 from ...envs import InputError
+from ...envs.errors import Changed
 from ...envs.tasks import draws, fingerprint
 from ...evals.display import progress
 from ...evals.run_folder import FORMAT_VERSION, RunFolder, check_version
@@ -44,9 +45,10 @@ def run(config: FitConfig) -> Path:
     config.lr = config.lr or (2e-4 if on_cpu else 2e-5)
     config.tasks_per_update = config.tasks_per_update or (2 if on_cpu else 8)
     model = ToolCallRewardModel(config.model, config.target, config.device, config.precision)
+    model.budget = config.micro_batch_tokens or model.budget
     data_hash = fingerprint((key_of(episode), label) for examples in tasks.values() for episode, label, _ in examples)
 
-    with RunFolder.continued(config, "trm", ("device", "precision", "save_every")) as folder:
+    with RunFolder.continued(config, "trm", ("device", "precision", "micro_batch_tokens", "save_every")) as folder:
         summary = folder.path / "summary.json"
         if summary.exists():
             _check_data(json.loads(summary.read_text(encoding="utf-8"))["data_hash"], data_hash, folder)
@@ -74,7 +76,7 @@ def run(config: FitConfig) -> Path:
 
 def _check_data(stored: str, found: str, folder: RunFolder) -> None:
     if stored != found:
-        raise InputError(f"The episodes or labels have changed since {folder.path} began. Choose another out=.")
+        raise Changed(f"The episodes or labels have changed since {folder.path} began. Choose another out=.")
 
 
 def _fit(fitter: Fitter, tasks: list[list[Labelled]], config: FitConfig, folder: RunFolder, data_hash: str) -> None:
