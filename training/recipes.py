@@ -34,14 +34,17 @@ ON_GPU = Recipe(
 ON_CPU = Recipe(
     12, 12, 4, 3, 3e-5, warmup_episodes=256, warmup_batch_size=2, warmup_lr=2e-4, critic_lr=1e-4, trm_tasks=160
 )
-_QUESTIONS_ON_CPU = replace(ON_CPU, steps=36, warmup_episodes=24)
-_ON_CPU_BY_ENV = {"ToolSearch-v0": _QUESTIONS_ON_CPU, "ToolPython-v0": _QUESTIONS_ON_CPU}
+_SEARCH = replace(ON_CPU, steps=36, warmup_episodes=24)
+_PYTHON = replace(ON_CPU, steps=18, warmup_episodes=40)
+_ON_CPU_BY_ENV = {"ToolSearch-v0": _SEARCH, "ToolPython-v0": _PYTHON}
 _EASY_ON_CPU = {
     "ToolFilesystem-v0": replace(
         ON_CPU, tasks_per_step=20, groups_per_update=2, temperature=0.8, contested_only=True, reply_tokens=64
     ),
-    "ToolSearch-v0": replace(_QUESTIONS_ON_CPU, reply_tokens=48),
-    "ToolPython-v0": replace(_QUESTIONS_ON_CPU, reply_tokens=64),
+    "ToolSearch-v0": replace(_SEARCH, reply_tokens=48),
+    "ToolPython-v0": replace(
+        _PYTHON, tasks_per_step=14, group_size=6, groups_per_update=2, contested_only=True, reply_tokens=64
+    ),
 }
 
 
