@@ -1,6 +1,7 @@
 """Running the commands, and reading what they leave."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -35,3 +36,15 @@ def assert_same_run(found, expected):
         [(r["phase"], r["step"], r.get("reward")) for r in lines(run / "metrics.jsonl")] for run in (found, expected)
     ]
     assert logs[0] == logs[1]
+
+
+def interrupt_at(monkeypatch, owner, name, call):
+    original, calls = getattr(owner, name), []
+
+    def interrupting(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupting)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import task, write_lines
-from runs import assert_same_run, lines, refused, toolgym
+from runs import assert_same_run, interrupt_at, lines, refused, toolgym
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -96,15 +95,7 @@ def test_four_steps_equal_two_and_two(options, tasks_per_step):
     ],
 )
 def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(options, unbroken, monkeypatch, owner, name, call, saved):
-    original, calls = getattr(owner, name), []
-
-    def interrupting(*arguments):
-        calls.append(None)
-        if len(calls) == call:
-            signal.raise_signal(signal.SIGINT)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, interrupting)
+    interrupt_at(monkeypatch, owner, name, call)
     with pytest.raises(SystemExit, match="130"):
         toolgym("train", *options, "out=run")
     assert Checkpoints(Path("run")).stored()[-1].name.startswith(saved)

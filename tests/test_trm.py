@@ -3,13 +3,12 @@
 import json
 import math
 import shutil
-import signal
 
 import huggingface_hub.constants
 import pytest
 import torch
 from helpers import filesystem, run, task, write_lines
-from runs import assert_same_run, lines, refused, toolgym
+from runs import assert_same_run, interrupt_at, lines, refused, toolgym
 from safetensors.torch import load_file
 from tiny import tiny_model, tiny_tokenizer
 
@@ -175,18 +174,6 @@ def test_the_model_is_tested_on_tasks_of_their_own_and_beats_both_baselines(labe
     found = summary(trained)["held_out"][str(labelled)]["all"]
     assert len(tasks) == 42 and found["calls"] == sum(len(example.episode.calls) for example in held_out)
     assert found["model"]["auroc"] > found["useful_unless_failed"]["auroc"] >= found["always_useful"]["auroc"]
-
-
-def interrupt_at(monkeypatch, owner, name, call):
-    original, calls = getattr(owner, name), []
-
-    def interrupting(*arguments):
-        calls.append(None)
-        if len(calls) == call:
-            signal.raise_signal(signal.SIGINT)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, interrupting)
 
 
 def test_an_interrupted_fit_ends_as_an_unbroken_one(fitting, trained, tmp_path, monkeypatch):
