@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := envs agents rewards evals training
 
-.PHONY: setup train test lint types
+.PHONY: setup train test lint types pytest
 
 setup: .venv/installed
 
@@ -14,7 +14,9 @@ setup: .venv/installed
 train: setup
 	$(BIN)/python training/run.py env=filesystem reward=procedural $(ARGS)
 
-test: lint types
+test: lint types pytest
+
+pytest: setup
 	$(BIN)/pytest
 
 lint: setup
