@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from ..envs import CallFormat, InputError, Message, Schema, get_format
 from ..envs.formats import FORMATS, TOOL_FORMATS
 from ..envs.protocols import InlineFormat
-from .listing import describe_tools
+from .listing import describe_tools, with_listing
 from .trace import Trace
 
 # Text is tokenized in pieces at this mark. Put inside a control token's spelling, it keeps that spelling text.
@@ -87,9 +87,8 @@ class Chat:
         """The first messages of an episode, up to where the model's reply starts."""
         shown = [self._escape(message) for message in messages]
         if tools and not self.template_has_tools and not self._inline:
-            system = shown.pop(0)["content"] + "\n" if shown[0]["role"] == "system" else ""
             listing = _as_text(self._any_control, describe_tools(tools))
-            shown.insert(0, {"role": "system", "content": f"{system}{listing}\n{self.call_format.instruction}"})
+            shown = with_listing(shown, listing, self.call_format.instruction)
         schemas = json.loads(_as_text(self._any_control, json.dumps(list(tools), ensure_ascii=False)))
         return self._encode(self._render(self._adapt_roles(shown), schemas if self.template_has_tools else None))
 

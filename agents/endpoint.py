@@ -12,7 +12,7 @@ import openai
 from ..envs import Action, Episode, InputError, Message, ToolEnv
 from ..envs.errors import BackendError
 from ..envs.protocols import InlineFormat
-from .listing import describe_tools
+from .listing import describe_tools, with_listing
 from .trace import Job, Rollout
 
 Item = TypeVar("Item")
@@ -45,9 +45,8 @@ class Endpoint:
         """The assistant's message, and whether the token limit cut it off."""
         request: dict[str, Any] = {"model": self.model, "messages": messages, **options}
         try:
-            choice = self._client.chat.completions.with_raw_response.create(**request).http_response.json()["choices"][
-                0
-            ]
+            response = self._client.chat.completions.with_raw_response.create(**request).http_response
+            choice = response.json()["choices"][0]
             message = {"role": "assistant", "content": self._redacted(choice["message"].get("content") or "")}
             if calls := choice["message"].get("tool_calls"):
                 message["tool_calls"] = calls
@@ -118,9 +117,7 @@ class EndpointAgent:
         if self.native_calls:
             options["tools"] = episode.tools
         elif not isinstance(env.call_format, InlineFormat):
-            system = sent.pop(0)["content"] + "\n" if sent[0]["role"] == "system" else ""
-            listing = f"{system}{describe_tools(episode.tools)}\n{env.call_format.instruction}"
-            sent.insert(0, {"role": "system", "content": listing})
+            sent = with_listing(sent, describe_tools(episode.tools), env.call_format.instruction)
         while "stop_reason" not in info:
             reply, cut_off = self.endpoint.complete(sent, **options)
             action: Action = reply

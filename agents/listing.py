@@ -3,7 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from ..envs import Schema
+from ..envs import Message, Schema
+
+
+def with_listing(messages: Sequence[Message], listing: str, instruction: str) -> list[Message]:
+    """The messages with the tools, and how to call them, at the end of the system message."""
+    has_system = messages[0]["role"] == "system"
+    parts = [messages[0]["content"]] * has_system + [listing, instruction]
+    return [{"role": "system", "content": "\n".join(parts)}, *messages[has_system:]]
 
 
 def describe_tools(tools: Sequence[Schema]) -> str:
