@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from ..envs import CallFormat, InputError, Message, Schema, get_format
 from ..envs.formats import FORMATS, TOOL_FORMATS
 from ..envs.protocols import InlineFormat
+from ..envs.types import Listing
 from .listing import describe_tools, with_listing
 from .trace import Trace
 
@@ -83,12 +84,12 @@ class Chat:
         self._closing = after_reply[: end + 1]
         self.stop_ids = frozenset({after_reply[end], tokenizer.eos_token_id, *stop_ids} - {None})
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema], listing: Listing = "brief") -> list[int]:
         """The first messages of an episode, up to where the model's reply starts."""
         shown = [self._escape(message) for message in messages]
-        if tools and not self.template_has_tools and not self._inline:
-            listing = _as_text(self._any_control, describe_tools(tools))
-            shown = with_listing(shown, listing, self.call_format.instruction)
+        if tools and listing != "none" and not self.template_has_tools and not self._inline:
+            described = _as_text(self._any_control, describe_tools(tools, listing))
+            shown = with_listing(shown, described, self.call_format.instruction)
         schemas = json.loads(_as_text(self._any_control, json.dumps(list(tools), ensure_ascii=False)))
         return self._encode(self._render(self._adapt_roles(shown), schemas if self.template_has_tools else None))
 
@@ -122,7 +123,7 @@ class Chat:
         half = max(1, limit // 2)
         return f"{self.decode(ids[:half])} [... {len(ids) - 2 * half} tokens cut ...] {self.decode(ids[-half:])}"
 
-    def transcript(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Trace:
+    def transcript(self, messages: Sequence[Message], tools: Sequence[Schema], listing: Listing = "brief") -> Trace:
         """A finished conversation as a rollout would have met it. Its assistant messages must be text."""
         trace = Trace()
         waiting: list[Message] = []
@@ -131,7 +132,10 @@ class Chat:
             if message["role"] != "assistant":
                 waiting.append(message)
                 continue
-            trace.ids += self.continuation(waiting, reply_closed=closed) if trace.ids else self.prompt(waiting, tools)
+            if trace.ids:
+                trace.ids += self.continuation(waiting, reply_closed=closed)
+            else:
+                trace.ids += self.prompt(waiting, tools, listing)
             text = self._escape(message)["content"]
             if self._reply_prefix and closed:
                 text = text.removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"

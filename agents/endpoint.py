@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import openai
@@ -13,7 +13,8 @@ from ..envs import Action, Episode, InputError, Message, ToolEnv
 from ..envs.errors import BackendError
 from ..envs.protocols import InlineFormat
 from .listing import describe_tools, with_listing
-from .trace import Job, Rollout
+from .tool_names import ToolNames
+from .trace import Job, OnFinish, Rollout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,6 +22,12 @@ Result = TypeVar("Result")
 
 class Rejected(BackendError):
     """The server works, but not on this request: it may be too long, or filtered."""
+
+
+class Answer(NamedTuple):
+    message: Message
+    cut_off: bool  # By the token limit.
+    usage: tuple[int, int] | None  # The tokens of the prompt and of the reply, if the server tells.
 
 
 class Endpoint:
@@ -41,16 +48,18 @@ class Endpoint:
         # Given no key, the client would send $OPENAI_API_KEY to whichever server this is.
         self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=retries, timeout=timeout)
 
-    def complete(self, messages: Sequence[Message], **options: Any) -> tuple[Message, bool]:
-        """The assistant's message, and whether the token limit cut it off."""
+    def complete(self, messages: Sequence[Message], **options: Any) -> Answer:
         request: dict[str, Any] = {"model": self.model, "messages": messages, **options}
         try:
             response = self._client.chat.completions.with_raw_response.create(**request).http_response
-            choice = response.json()["choices"][0]
+            body = response.json()
+            choice, usage = body["choices"][0], body.get("usage") or {}
             message = {"role": "assistant", "content": self._redacted(choice["message"].get("content") or "")}
             if calls := choice["message"].get("tool_calls"):
                 message["tool_calls"] = calls
-            return message, choice.get("finish_reason") == "length"
+            read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
+            counts = (read, written) if isinstance(read, int) and isinstance(written, int) else None
+            return Answer(message, choice.get("finish_reason") == "length", counts)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             raise InputError(
                 f"{self.url} refuses the request (status {error.status_code}). Put its key in ${self._key_variable}."
@@ -93,33 +102,37 @@ class EndpointAgent:
         make_env: Callable[[], ToolEnv],
         jobs: Sequence[Job],
         temperature: float,
-        on_finish: Callable[[], object] = lambda: None,
+        on_finish: OnFinish = lambda index, rollout: None,
     ) -> list[Rollout]:
         def play(rollout: Rollout) -> None:
             try:
                 with make_env() as env:
-                    self._play(env, rollout.episode, temperature)
+                    self._play(env, rollout, temperature)
             except InputError:
                 raise
             except Exception as error:
                 rollout.episode.failure = f"{type(error).__name__}: {error}"
 
         rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
-        for _ in self.endpoint.each(play, rollouts):
-            on_finish()
+        for index, _ in self.endpoint.each(play, rollouts):
+            on_finish(index, rollouts[index])
         return rollouts
 
-    def _play(self, env: ToolEnv, episode: Episode, temperature: float) -> None:
+    def _play(self, env: ToolEnv, rollout: Rollout, temperature: float) -> None:
+        episode, names, usages = rollout.episode, ToolNames(), []
         episode.messages, info = env.reset(options={"task_id": episode.task_id})
         episode.tools = info["tools"]
         options: dict[str, Any] = {"temperature": temperature, "max_completion_tokens": self.max_new_tokens}
         sent = [dict(message) for message in episode.messages]
-        if self.native_calls:
-            options["tools"] = episode.tools
-        elif not isinstance(env.call_format, InlineFormat):
-            sent = with_listing(sent, describe_tools(episode.tools), env.call_format.instruction)
+        is_listed = env.tool_listing == "none" or isinstance(env.call_format, InlineFormat)
+        if episode.tools and not (self.native_calls or is_listed):
+            sent = with_listing(sent, describe_tools(episode.tools, env.tool_listing), env.call_format.instruction)
         while "stop_reason" not in info:
-            reply, cut_off = self.endpoint.complete(sent, **options)
+            if self.native_calls and (more := info.get("tools") or info.get("new_tools")):
+                options["tools"] = [*options.get("tools", ()), *names.offer(more)]
+            written, cut_off, usage = self.endpoint.complete(sent, **options)
+            reply = names.restore(written)
+            usages.append(usage)
             action: Action = reply
             if "tool_calls" not in reply:
                 # What follows the calls, such as a result that the model made up, is dropped.
@@ -129,7 +142,13 @@ class EndpointAgent:
             messages, _, _, _, info = env.truncate() if cut_off else env.step(action)
             episode.messages += [reply, *messages]
             episode.steps.append(info)
-            sent += [reply, *(messages if "tool_calls" in reply else _as_user(env, messages))]
+            sent += (
+                [written, *map(names.disguise, messages)]
+                if "tool_calls" in reply
+                else [reply, *_as_user(env, messages)]
+            )
+        if len(counts := list(filter(None, usages))) == len(usages):
+            rollout.tokens = {"sampled": sum(own for _, own in counts), "total": sum(counts[-1])}
 
 
 def _as_user(env: ToolEnv, messages: Sequence[Message]) -> list[Message]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from ..envs import Message, Schema
+from ..envs.types import Listing
 
 
 def with_listing(messages: Sequence[Message], listing: str, instruction: str) -> list[Message]:
@@ -13,8 +14,10 @@ def with_listing(messages: Sequence[Message], listing: str, instruction: str) ->
     return [{"role": "system", "content": "\n".join(parts)}, *messages[has_system:]]
 
 
-def describe_tools(tools: Sequence[Schema]) -> str:
-    """One line a tool: its signature and the first paragraph of its description."""
+def describe_tools(tools: Sequence[Schema], listing: Listing = "brief") -> str:
+    """One line a tool: its schema, or in brief its signature and the first paragraph of its description."""
+    if listing == "full":
+        return "\n".join(["Tools:", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)])
     lines = ["Tools:"]
     for tool in tools:
         function = tool.get("function", tool)

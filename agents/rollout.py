@@ -11,7 +11,7 @@ from typing import Any
 from ..envs import Episode, InputError, ToolEnv
 from .chat import Chat
 from .sampler import Completion, Request, Sampler
-from .trace import Job, Rollout
+from .trace import Job, OnFinish, Rollout
 
 # Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
 _GRACE = 0.05
@@ -26,6 +26,7 @@ class Limits:
     max_result_tokens: int = 1024
     max_episode_tokens: int = 8192
     concurrency: int = 64
+    is_whole_context: bool = False  # `max_episode_tokens` is all that the model can read, so no option can raise it.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Agent:
         make_env: Callable[[], ToolEnv],
         jobs: Sequence[Job],
         temperature: float,
-        on_finish: Callable[[], object] = lambda: None,
+        on_finish: OnFinish = lambda index, rollout: None,
     ) -> list[Rollout]:
         """One rollout for each job, in order. An environment that raises fails its own episode and no other."""
         rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
@@ -56,7 +57,7 @@ class Agent:
                 env.close()
             else:
                 idle.append(env)
-            on_finish()
+            on_finish(index, rollouts[index])
 
         try:
             _schedule([play(index) for index in range(len(jobs))], self.sampler, self.limits.concurrency)
@@ -69,12 +70,12 @@ class Agent:
         chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
         episode.messages, info = yield from _act(env, partial(env.reset, options={"task_id": job.task_id}))
         episode.tools = info["tools"]
-        unread = chat.prompt(episode.messages, episode.tools)
+        unread = chat.prompt(episode.messages, episode.tools, env.tool_listing)
         if len(unread) >= limits.max_episode_tokens:
-            raise InputError(
-                f"The prompt of task {job.task_id} has {len(unread)} tokens, which leaves no room in "
-                f"sampling.max_episode_tokens={limits.max_episode_tokens} or the model's context."
-            )
+            problem = f"The prompt of task {job.task_id} has {len(unread)} tokens, which leaves no room in"
+            if limits.is_whole_context:
+                raise OverflowError(f"{problem} the model's context of {limits.max_episode_tokens}.")
+            raise InputError(f"{problem} sampling.max_episode_tokens={limits.max_episode_tokens}.")
         while "stop_reason" not in info:
             budget = min(limits.max_new_tokens, limits.max_episode_tokens - len(trace.ids) - len(unread))
             reply = Completion(index, finish="length")
@@ -92,6 +93,7 @@ class Agent:
             episode.steps.append(info)
             if "stop_reason" not in info:
                 unread = chat.continuation(messages, reply_closed=reply.ids[-1] in chat.stop_ids)
+        rollout.tokens = {"sampled": len(trace.logprobs), "total": len(trace.ids)}
 
     def _overrun(self, ids: list[int]) -> int | None:
         return self.chat.call_format.parse(self.chat.reply_text(ids)).overrun

@@ -1,6 +1,6 @@
 """An episode as the tokens that the model read and wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..envs import Episode
@@ -45,3 +45,8 @@ class Trace:
 class Rollout:
     episode: Episode
     trace: Trace = field(default_factory=Trace)
+    tokens: dict[str, int] = field(default_factory=dict)  # `sampled`, and the `total` of its context, if known.
+
+
+# Hears of each rollout, with the index of its job, as soon as it has ended.
+OnFinish = Callable[[int, Rollout], object]

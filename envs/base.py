@@ -7,17 +7,19 @@ from typing import Any
 import gymnasium
 
 from .actions import read_action
+from .changes import describe_changes
 from .errors import InputError, unknown
 from .formats import get_format
 from .grading import check_task, judge_turn, replay_references
 from .necessity import necessary_calls
 from .protocols import InlineFormat
+from .replies import Reply
 from .rows import Row
 from .sources import Source, read_rows
 from .spaces import ActionSpace, MessagesSpace
 from .tasks import TaskList, TaskSet, parse_task
 from .tools import tools_of
-from .types import Action, Call, CallRecord, Info, Message, StopReason, Task, Turn
+from .types import Action, Call, CallRecord, Info, Listing, Message, StopReason, Task, Turn
 from .world import World
 
 StepResult = tuple[list[Message], float, bool, bool, Info]
@@ -30,7 +32,8 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         tasks: A file, a Hugging Face data set or a list of rows. Without it, the environment's own tasks.
         split: Which part of the tasks to use. A file is used whole without it.
         level: The difficulty of the environment's own tasks.
-        call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `search_r1` or `torl`.
+        call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `toolrl`, `search_r1`
+            or `torl`.
         system_prompt: Replaces the environment's own. An empty one leaves the system message out.
         max_steps: Steps per episode. Without it the task's own limit, or else `steps_per_turn` for each turn.
     """
@@ -39,6 +42,8 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     # Set it if no tool ever waits. Rollouts then step the environment without threads, and repeat to the last bit.
     instant = False
     steps_per_turn = 20
+    # How the running task's tools are shown to a model whose template leaves them out.
+    tool_listing: Listing = "brief"
     table_columns: Collection[str] = ()  # The columns that mark the header of a CSV file of tasks.
 
     def __init_subclass__(cls) -> None:
@@ -122,7 +127,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
             for call in (turn.demonstration if demonstrate else None) or turn.reference:
                 keywords = self.bind(call) if call.positional else call.keywords
                 yield self.call_format.render([Call(call.name, keywords)])
-            yield self.closing_reply(turn)
+            yield self.call_format.say(self.closing_reply(turn))
 
     def _load(self, source: Source | TaskSet, split: str | None) -> TaskSet:
         if isinstance(source, TaskSet):
@@ -152,7 +157,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self.enter(self.task)
         self.prepare()
         self._step_limit = self.max_steps or self.task.max_steps or self.steps_per_turn * len(self.task.turns)
-        self._step_count = 0
+        self._step_count = self._turn_steps = 0
         self._verdicts: list[bool] = []
         self._turn_calls: list[CallRecord] = []
         self._running = True
@@ -162,11 +167,15 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     def step(self, action: Action) -> StepResult:
         info = self._open_step()
-        reply = read_action(action, self.call_format)
+        reply = self._read_action(action)
         self._step_count += 1
+        self._turn_steps += 1
+        before = self.snapshot() if reply.calls else None
         records = [self.run_call(call) for call in reply.calls]
         self._turn_calls += copy.deepcopy(records)
         info |= {"calls": records, "format_ok": reply.well_formed}
+        if any(record["changed_state"] for record in records):
+            info["changes"] = describe_changes(self.goal_state(before), self.goal_state(self.snapshot()))
 
         messages: list[Message] = []
         for index, record in enumerate(records):
@@ -174,15 +183,30 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "name": record["name"], "content": record["output"]}
             )
-        if not records:
+        is_spent, ends_turn = self._is_out_of_steps(records), self._ends_turn(records)
+        if ends_turn:
             info |= self._end_turn(reply.text)
             if len(self._verdicts) == len(self.task.turns):
                 return self._stop(messages, info, "finished")
-        if self._step_count >= self._step_limit:
-            return self._stop(messages, info | (self._end_turn(None) if records else {}), "max_steps")
-        if not records:
+        if is_spent:
+            return self._stop(messages, info | ({} if ends_turn else self._end_turn(None)), "max_steps")
+        if ends_turn:
+            info |= self._begin_turn(len(self._verdicts))
             messages.append({"role": "user", "content": self.task.turns[len(self._verdicts)].user})
         return messages, 0.0, False, False, info
+
+    def _read_action(self, action: Action) -> Reply:
+        return read_action(action, self.call_format)
+
+    def _ends_turn(self, calls: Sequence[CallRecord]) -> bool:
+        return not calls
+
+    def _is_out_of_steps(self, calls: Sequence[CallRecord]) -> bool:
+        return self._step_count >= self._step_limit
+
+    def _begin_turn(self, turn: int) -> Info:
+        """What comes with a user message after the first."""
+        return {}
 
     def truncate(self) -> StepResult:
         """End the episode in place of a step, because the agent ran out of tokens. Nothing that it began is run."""
@@ -197,11 +221,11 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     def _end_turn(self, reply: str | None) -> Info:
         facts = self.judge(len(self._verdicts), self._turn_calls, reply)
         self._verdicts.append(facts["state_ok"])
-        self._turn_calls = []
+        self._turn_calls, self._turn_steps = [], 0
         return facts
 
     def _stop(self, messages: list[Message], info: Info, reason: StopReason) -> StepResult:
         self._running = False
         finished = reason == "finished"
-        success = finished and all(self._verdicts)
+        success = len(self._verdicts) == len(self.task.turns) and all(self._verdicts)
         return messages, float(success), finished, not finished, info | {"success": success, "stop_reason": reason}

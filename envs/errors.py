@@ -18,6 +18,10 @@ class BackendError(RuntimeError):
     """A retriever, a sandbox or a grader failed. The model is never scored for it."""
 
 
+class RunError(RuntimeError):
+    """A run stopped because going on would give wrong results."""
+
+
 class ToolError(Exception):
     """A tool raises this when a well-formed call cannot be carried out. The model reads the message."""
 

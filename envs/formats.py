@@ -9,7 +9,7 @@ from typing import Any
 from .errors import unknown
 from .literals import closing, json_call, python_calls
 from .protocols import SearchR1, ToRL
-from .replies import CallFormat
+from .replies import CallFormat, Reply
 from .types import Call
 
 _JSON_CALL = r"""\{\s*+["']name["']\s*+:\s*+["'][\w.-]*+["']\s*+,\s*+["'](?:param|arg)"""
@@ -36,7 +36,7 @@ class Hermes(CallFormat):
         calls: list[Call] = []
         end = position = start
         while tag := self._next.search(text, position):
-            if tag[0] == "<tool_response>":
+            if tag[0] not in ("<think>", "<tool_call>"):
                 return calls, end
             if tag[0] == "<think>":
                 position = text.find("</think>", tag.end())
@@ -47,13 +47,50 @@ class Hermes(CallFormat):
             assert body is not None
             if not text.startswith("</tool_call>", body.end()):
                 return [*calls, Call(syntax_error="a string or the <tool_call> tag is not closed")], None
-            calls.append(json_call(body[0]))
+            calls += self._read_body(body[0])
             end = position = body.end() + len("</tool_call>")
         return calls, None
+
+    def _read_body(self, body: str) -> list[Call]:
+        return [json_call(body)]
 
     def render(self, calls: Sequence[Call]) -> str:
         bodies = (_dump({"name": call.name, "arguments": call.keywords}) for call in calls)
         return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+
+class ToolRL(Hermes):
+    """Reasoning, and then JSON lines in one <tool_call> block, a <response>, or both."""
+
+    name = "toolrl"
+    instruction = (
+        "Begin with your reasoning, between <think> and </think>. To call tools, go on with one line for each:\n"
+        '<tool_call>\n{"name": "tool", "parameters": {"key": "value"}}\n</tool_call>\n'
+        "To reply to the user, write between <response> and </response>."
+    )
+    _next = re.compile("<tool_call>|<tool_response>|<obs>|<think>")
+
+    def parse(self, text: str) -> Reply:
+        reply = super().parse(text)
+        reply.tidy &= text.lstrip().startswith("<think>")
+        if not reply.calls:
+            reply.tidy &= reply.text.startswith("<response>") and reply.text.endswith("</response>")
+            reply.text = reply.text.removeprefix("<response>").removesuffix("</response>").strip()
+        return reply
+
+    def _read_body(self, body: str) -> list[Call]:
+        calls, start = [], 0
+        while (end := closing(body, start)) is not None:
+            calls.append(json_call(body[start:end]))
+            start = end
+        return calls if calls and not body[start:].strip() else [*calls, json_call(body[start:])]
+
+    def say(self, text: str) -> str:
+        return f"<think> No call is needed. </think>\n<response> {text} </response>"
+
+    def render(self, calls: Sequence[Call]) -> str:
+        lines = "".join(_dump({"name": call.name, "parameters": call.keywords}) + "\n" for call in calls)
+        return f"<think> This needs a tool. </think>\n<tool_call>\n{lines}</tool_call>"
 
 
 class _Bracketed(CallFormat):
@@ -102,7 +139,7 @@ class Pythonic(_Bracketed):
 
     name = "python"
     instruction = 'Call a tool like this: [tool(key="value")]'
-    _bare, _listed = rf"[A-Za-z_]\w*+{_ARGUMENT}", r"\[\s*+[A-Za-z_][\w.]*+\("
+    _bare, _listed = rf"[A-Za-z_]\w*+(?>(?:\.[A-Za-z_]\w*+)*){_ARGUMENT}", r"\[\s*+[A-Za-z_][\w.]*+\("
     _another = re.compile(f"{_listed}|{_bare}")
     opening = re.compile(rf"\A\s*+(?:```\w*+\s*+)?(?={_bare})|(?:^|<\|python_tag\|>)[ \t]*+(?={_listed})", re.MULTILINE)
     stray = re.compile(rf"(?:\[|^[ \t]*+){_bare}|<tool_call>", re.MULTILINE)
@@ -117,8 +154,8 @@ class Pythonic(_Bracketed):
         return "[" + ", ".join(f"{call.name}({keywords(call)})" for call in calls) + "]"
 
 
-TOOL_FORMATS = (Hermes(), Llama3(), Pythonic())  # Those that can call any tool.
-FORMATS: dict[str, CallFormat] = {form.name: form for form in (*TOOL_FORMATS, SearchR1(), ToRL())}
+TOOL_FORMATS = (Hermes(), Llama3(), Pythonic())  # Those that chat templates teach.
+FORMATS: dict[str, CallFormat] = {form.name: form for form in (*TOOL_FORMATS, ToolRL(), SearchR1(), ToRL())}
 
 
 def get_format(name: str) -> CallFormat:

@@ -60,7 +60,7 @@ def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord],
     return {
         "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
         "state_ok": reply is not None and _goal_reached(world, expected, calls, reply),
-        "order_ok": _order_works(world, expected, calls),
+        "order_ok": order_works(world, expected, calls),
     }
 
 
@@ -78,7 +78,8 @@ def _same_end(world: World, expected: Expectation) -> bool:
     return bool(world.goal_state(world.snapshot()) == world.goal_state(expected.end))
 
 
-def _order_works(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> bool:
+def order_works(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> bool:
+    """Whether the reference's calls were all made, in an order that gives the reference's results and state."""
     matches = match_exactly(expected.calls, calls)
     if len(matches) < len(expected.calls):
         return False
@@ -86,7 +87,7 @@ def _order_works(world: World, expected: Expectation, calls: Sequence[CallRecord
         for index in matches.values():
             wanted = expected.calls[index]
             replayed = world.run_call(Call(wanted["name"], wanted["arguments"]))
-            if replayed["error"] or world.comparable(replayed) != world.comparable(wanted):
+            if (replayed["error"] and not wanted["error"]) or world.comparable(replayed) != world.comparable(wanted):
                 return False
         return _same_end(world, expected)
 

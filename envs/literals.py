@@ -91,21 +91,38 @@ def json_call(source: object) -> Call:
         return Call(syntax_error=str(error))
 
 
+def parse_expression(text: str) -> ast.expr:
+    """Raises `ValueError` for any text that is not one."""
+    _check_nesting(text)
+    try:
+        with _PARSER_LOCK:
+            return ast.parse(text.strip(), _SOURCE_NAME, mode="eval").body
+    except SyntaxError as error:
+        raise ValueError(error.msg) from None
+    except (RecursionError, MemoryError):
+        raise ValueError("the expression is too complex") from None
+
+
+def dotted_name(node: ast.expr) -> str | None:
+    """Some tools have names such as `math.factorial`."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else None
+
+
 def python_calls(text: str) -> list[Call]:
     """The calls of `f(a=1)` or `[f(a=1), g()]`."""
     try:
-        _check_nesting(text)
-        with _PARSER_LOCK:
-            tree = ast.parse(text.strip(), _SOURCE_NAME, mode="eval").body
-    except SyntaxError as error:
-        return [Call(syntax_error=error.msg)]
-    except (ValueError, RecursionError, MemoryError) as error:
-        return [Call(syntax_error=str(error) or "the expression is too complex")]
+        tree = parse_expression(text)
+    except ValueError as error:
+        return [Call(syntax_error=str(error))]
     return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
 
 
 def _python_call(node: ast.expr) -> Call:
-    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+    if not isinstance(node, ast.Call) or not (name := dotted_name(node.func)):
         return Call(syntax_error="a call looks like name(key=value)")
     try:
         positional = [ast.literal_eval(value) for value in node.args]
@@ -116,6 +133,6 @@ def _python_call(node: ast.expr) -> Call:
         keywords = unique_keys(pairs)
         if "" in keywords:
             raise ValueError("arguments cannot be unpacked with **")
-        return Call(node.func.id, as_json_value(keywords), tuple(as_json_value(positional)))
+        return Call(name, as_json_value(keywords), tuple(as_json_value(positional)))
     except ValueError as error:
         return Call(syntax_error=str(error))

@@ -52,12 +52,14 @@ class MixedEnv(ToolEnv):
         self._parts = {name: makers[name]() for name in tasks.parts}
         self._name = ""  # The part of the running episode.
         self.instant = all(part.instant for part in self._parts.values())
+        self.call_format = next((part.call_format for part in self._parts.values()), self.call_format)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
         gymnasium.Env.reset(self, seed=seed)
         task_id = options["task_id"] if options else self.tasks.draw("reset", int(self.np_random.integers(2**20)), 1)[0]
         self._name, _, own_id = task_id.partition("/")
         messages, info = self._parts[self._name].reset(seed=seed, options={"task_id": own_id})
+        self.tool_listing = self._parts[self._name].tool_listing
         return messages, info | {"task_id": task_id}
 
     def step(self, action: Action) -> StepResult:

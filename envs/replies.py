@@ -79,6 +79,10 @@ class CallFormat(ABC):
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
         """The calls from `start` on, and where they end if the text runs on past them."""
 
+    def say(self, text: str) -> str:
+        """A reply without calls, as the model should write it."""
+        return text
+
     @abstractmethod
     def render(self, calls: Sequence[Call]) -> str:
         """Calls with keyword arguments, as the model should write them."""

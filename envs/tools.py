@@ -32,6 +32,34 @@ class BadCall(Exception):
 
 
 class Tool:
+    """What calls are checked against."""
+
+    name: str
+    schema: Schema
+    _keys: list[str]
+    _defaults: dict[str, Any]
+
+    def bind(self, call: Call) -> dict[str, Any]:
+        """The call's arguments by name, with defaults filled in. They may yet be invalid."""
+        return self._defaults | dict(zip(self._keys, call.positional, strict=False)) | dict(call.keywords)
+
+    def validate(self, call: Call) -> dict[str, Any]:
+        """The arguments as the tool takes them, or a `BadCall`."""
+        arguments, required = self.bind(call), self.schema["function"]["parameters"]["required"]
+        problems = [f"unknown argument {key!r}" for key in arguments if key not in self._keys]
+        problems += [f"missing argument {key!r}" for key in required if key not in arguments]
+        problems += [f"{key!r} is given twice" for key in self._keys[: len(call.positional)] if key in call.keywords]
+        if len(call.positional) > len(self._keys):
+            problems.append("too many arguments")
+        if problems:
+            raise BadCall("keys", f"{self.name}({', '.join(self._keys)}): {', '.join(problems[:5])}")
+        return self._typed(arguments)
+
+    def _typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class MethodTool(Tool):
     def __init__(self, name: str, method: Callable[..., Any]) -> None:
         self.name = name
         parameters = list(inspect.signature(method).parameters.values())[1:]
@@ -51,7 +79,7 @@ class Tool:
             for parameter in parameters
             if parameter.default is not parameter.empty
         }
-        self.schema: Schema = {
+        self.schema = {
             "type": "function",
             "function": {"name": name, "description": doc.description.strip(), "parameters": self._describe(doc)},
         }
@@ -68,20 +96,7 @@ class Tool:
                 entry["default"] = self._defaults[key]
         return schema | {"required": [key for key in self._keys if key not in self._defaults]}
 
-    def bind(self, call: Call) -> dict[str, Any]:
-        """The call's arguments by name, with defaults filled in. They may yet be invalid."""
-        return self._defaults | dict(zip(self._keys, call.positional, strict=False)) | dict(call.keywords)
-
-    def validate(self, call: Call) -> dict[str, Any]:
-        """The arguments as the method takes them, or a `BadCall`."""
-        arguments = self.bind(call)
-        problems = [f"unknown argument {key!r}" for key in arguments if key not in self._keys]
-        problems += [f"missing argument {key!r}" for key in self._keys if key not in arguments]
-        problems += [f"{key!r} is given twice" for key in self._keys[: len(call.positional)] if key in call.keywords]
-        if len(call.positional) > len(self._keys):
-            problems.append("too many arguments")
-        if problems:
-            raise BadCall("keys", f"{self.name}({', '.join(self._keys)}): {', '.join(problems[:5])}")
+    def _typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             return dict(self._adapter.validate_json(json.dumps(arguments), strict=True))
         except ValidationError as error:
@@ -92,4 +107,4 @@ class Tool:
 def tools_of(owner: type) -> dict[str, Tool]:
     """A class's tools in the order of their definition. An override of a tool is a tool."""
     names = [name for base in reversed(owner.__mro__) for name, value in vars(base).items() if hasattr(value, _MARK)]
-    return {name: Tool(name, getattr(owner, name)) for name in names}
+    return {name: MethodTool(name, getattr(owner, name)) for name in names}

@@ -15,6 +15,8 @@ Action = str | Message
 
 ErrorKind = Literal["syntax", "name", "keys", "type", "execution"]
 StopReason = Literal["finished", "max_steps", "max_tokens"]
+# A line for each tool, their whole schemas, or nothing because the prompt has them already.
+Listing = Literal["brief", "full", "none"]
 
 
 @dataclass(frozen=True)

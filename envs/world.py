@@ -66,16 +66,19 @@ class World:
         tool = self.offered.get(call.name)
         return copy.deepcopy(tool.bind(call) if tool else dict(call.keywords))
 
+    def _validated(self, call: Call) -> dict[str, Any]:
+        if call.syntax_error:
+            raise BadCall("syntax", f"Malformed call: {call.syntax_error}")
+        if call.name not in self.offered:
+            raise BadCall("name", f"No tool is named {call.name[:80]!r}. Tools: {', '.join(self.offered)}")
+        return self.offered[call.name].validate(call)
+
     def run_call(self, call: Call) -> CallRecord:
         """Run one call. One that fails changes nothing. A tool's own bug is raised, and not blamed on the model."""
         record = CallRecord(name=call.name, arguments=self.bind(call), output="", changed_state=False, error=None)
         before = self.snapshot()
         try:
-            if call.syntax_error:
-                raise BadCall("syntax", f"Malformed call: {call.syntax_error}")
-            if call.name not in self.offered:
-                raise BadCall("name", f"No tool is named {call.name[:80]!r}. Tools: {', '.join(self.offered)}")
-            arguments = self.offered[call.name].validate(call)
+            arguments = self._validated(call)
             result = getattr(self, call.name)(**arguments)
         except (BadCall, ToolError) as error:
             self.restore(before)

@@ -41,8 +41,8 @@ def choose_defaults(config: RunConfig) -> tuple[Hardware, Chat]:
 class Actor:
     def __init__(self, config: RunConfig, chat: Chat, policy: Policy) -> None:
         limits = Limits(**dataclasses.asdict(config.sampling))
-        if policy.context_length and policy.context_length < limits.max_episode_tokens:
-            limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length)
+        if policy.context_length and policy.context_length <= limits.max_episode_tokens:
+            limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length, is_whole_context=True)
         if policy.rows_reason:
             logger.warning("The model runs on plain rows, which is slower, because %s.", policy.rows_reason)
         self.agent = Agent(chat, make_sampler(policy), limits)

@@ -1,14 +1,14 @@
 """From options to environments and rewards. Nothing here loads a model, so bad input is refused quickly."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import gymnasium
 from hydra.utils import get_method
 
-from ..envs import InputError, TaskSet, ToolEnv, play_reference
+from ..envs import Info, InputError, TaskSet, ToolEnv, play_reference
 from ..envs.mixture import MixedEnv, MixedTasks
 from ..rewards import PRESETS, Reward
 from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
@@ -88,7 +88,7 @@ def load_suite(config: EnvConfig, generated_split: str | None = None) -> Suite:
     """The tasks that the options name. `generated_split` is written into those that give no file and no split."""
 
     def load(own: EnvOptions) -> Suite:
-        if own.tasks is None:
+        if own.tasks is None and not own.is_bfcl:
             own.split = own.split or generated_split
         return Suite(own, load_tasks(own))
 
@@ -103,15 +103,22 @@ def imported(option: str, path: str) -> Callable[..., Any]:
         raise InputError(f"{option}: cannot import {path}: {error.__cause__ or error}") from None
 
 
-def make_reward(config: RewardConfig, suite: Suite, alpha: float = PRESETS["trm"].weights["trm"]) -> Reward:
+def make_reward(
+    config: RewardConfig, suite: Suite, alpha: float = PRESETS["trm"].weights["trm"], trials: int | None = None
+) -> Reward:
     """The reward, tried on the suite's references. `alpha` is the weight of `trm` where the options leave it open."""
+    tasks = suite.tasks.sample() if trials is None else map(suite.tasks.__getitem__, suite.tasks.ids[:trials])
+    with suite.make_env() as env:
+        reward = reward_for(config, (play_reference(env, task.id).steps for task in tasks), alpha)
+    return reward
+
+
+def reward_for(config: RewardConfig, episodes: Iterable[Sequence[Info]], alpha: float) -> Reward:
     terms = {name: imported(f"reward.terms.{name}", path) for name, path in config.terms.items()}
     if config.weights.get("trm", 0) is None:
         config.weights["trm"] = alpha
     weights = {name: weight or 0.0 for name, weight in config.weights.items()}
     reward = Reward(weights, terms, config.forgive_detours, config.any_working_order)
-    with suite.make_env() as env:
-        unfed = reward.unfed_terms(play_reference(env, task.id).steps for task in suite.tasks.sample())
-    if unfed:
+    if unfed := reward.unfed_terms(episodes):
         logger.warning("Some tasks cannot feed these reward terms, which are left out there: %s", ", ".join(unfed))
     return reward

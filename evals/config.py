@@ -29,8 +29,14 @@ class EnvOptions(Options):
     corpus: str | None = None
     retriever: str | None = None
     sandbox: str | None = None
+    category: str | None = None
+    version: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # Further keywords for the environment.
+
+    @property
+    def is_bfcl(self) -> bool:
+        return self.id == "ToolBFCL-v0" or (self.id == "ToolCall-v0" and bool(self.category))
 
 
 @dataclass
@@ -52,6 +58,7 @@ class TrmConfig(Options):
     target: TargetName = "product"
     base: str | None = None
     tasks: PositiveInt | None = None
+    temperature: PositiveFloat | None = None
 
 
 @dataclass
@@ -110,8 +117,14 @@ class PlayConfig(RunConfig):
 @dataclass
 class EvalConfig(PlayConfig):
     limit: PositiveInt | None = None
+    samples: PositiveInt = 1
     best_of: PositiveInt = 1
     temperature: NonNegativeFloat | None = None
+    resume: str | None = None
+    suite: str | None = None
+    sets: list[str] = field(default_factory=list)  # Some of the suite's sets, in place of all.
+    data: str | None = None  # A folder with the suite's files.
+    files: dict[str, str] = field(default_factory=dict)  # The file of a set that is not in that folder.
 
 
 def _register() -> None:

@@ -3,16 +3,20 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Column, Table
+from rich.text import Text
 
 from ..envs import Message
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+console = Console(**_PLAIN)
 
 
 def printable(text: str) -> str:
@@ -21,9 +25,21 @@ def printable(text: str) -> str:
 
 
 class ConsoleHandler(logging.Handler):
+    def __init__(self, *, to_stderr: bool = False) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, **_PLAIN) if to_stderr else console
+
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        console.print(printable("Warning: " * warning + record.getMessage()), style="yellow" if warning else None)
+        self._console.print(printable("Warning: " * warning + record.getMessage()), style="yellow" if warning else None)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column is text, and the others are figures."""
+    table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=None)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(table)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What the Hydra commands share: checked options, and errors that fit on a line."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from ..envs import InputError
-from ..envs.errors import BackendError, explain, unknown
+from ..envs.errors import explain, unknown
+from .command import as_command
 from .config import RULES, CommandConfig, RunConfig
-from .display import ConsoleHandler
-from .metrics import RunError
 
 Config = TypeVar("Config", bound=CommandConfig)
 Section = TypeVar("Section")
@@ -58,7 +56,7 @@ def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
     """Hydra would advise adding the mistyped option with "+"."""
     plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
     names = list(option_names(plain))
-    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.", "env.columns.", "env.parts.")
+    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.", "env.columns.", "env.parts.", "files.")
     if not any(argument.startswith(("-c", "--config")) for argument in arguments):
         for name in (argument.partition("=")[0] for argument in arguments if "=" in argument):
             if name[:1].isalpha() and name not in names and not name.startswith(open_ended):
@@ -67,29 +65,13 @@ def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
 
 def launch(config_name: str, schema: type[Config], job: Callable[[Config], None]) -> None:
     def run(options: DictConfig) -> None:
-        try:
+        with as_command():
             config = checked(schema, options)
             settings = HydraConfig.get()
             if config.out and settings.mode == RunMode.MULTIRUN:
                 config.out = str(Path(config.out, str(settings.job.num)))
             job(config)
-        except (InputError, RunError, BackendError) as error:
-            _fail(error)
-        except KeyboardInterrupt:
-            sys.exit(130)
 
-    logging.getLogger("toolgym").handlers = [ConsoleHandler()]
-    logging.getLogger("toolgym").setLevel(logging.INFO)
-    logging.getLogger("toolgym").propagate = False
-    # As under `python -m`, the user's own modules can be named from the folder that they work in.
-    sys.path.append(str(Path.cwd()))
-    try:
+    with as_command():
         _refuse_typos(schema, sys.argv[1:])
-    except InputError as error:
-        _fail(error)
     hydra.main("pkg://toolgym.training.conf", config_name, version_base="1.3")(run)()
-
-
-def _fail(error: Exception) -> None:
-    print(f"Error: {error}", file=sys.stderr)
-    sys.exit(2 if isinstance(error, InputError) else 1)

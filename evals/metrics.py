@@ -7,14 +7,11 @@ from statistics import fmean
 from typing import get_args
 
 from ..envs import Episode
+from ..envs.errors import RunError
 from ..envs.types import ErrorKind, StopReason
 from ..rewards import Reward, Score
 
 logger = logging.getLogger(__name__)
-
-
-class RunError(RuntimeError):
-    """A run stopped because going on would give wrong results."""
 
 
 class Outage(RunError):
@@ -65,4 +62,4 @@ def own_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
 
 def headline(metrics: Mapping[str, float]) -> str:
     others = "".join(f", {name} {value:.3g}" for name, value in own_metrics(metrics).items())
-    return f"{metrics['success']:.1%} of {metrics['episodes']} tasks{others}"
+    return f"{metrics['success']:.1%} of {metrics.get('tasks', metrics['episodes'])} tasks{others}"

@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from ..agents.trace import Job, Rollout
+from ..agents.trace import Job, OnFinish, Rollout
 from ..envs import InputError, ToolEnv, play_reference
 from .build import Suite
 from .config import EndpointConfig, PlayConfig
@@ -22,8 +21,20 @@ ENDPOINT_REPLY_TOKENS = 4096
 
 class Runner(Protocol):
     def run(
-        self, make_env: Callable[[], ToolEnv], jobs: Sequence[Job], temperature: float, on_finish: Callable[[], object]
+        self, make_env: Callable[[], ToolEnv], jobs: Sequence[Job], temperature: float, on_finish: OnFinish
     ) -> list[Rollout]: ...
+
+
+class References:
+    def run(
+        self, make_env: Callable[[], ToolEnv], jobs: Sequence[Job], temperature: float, on_finish: OnFinish
+    ) -> list[Rollout]:
+        rollouts = []
+        with make_env() as env:
+            for index, job in enumerate(jobs):
+                rollouts.append(Rollout(play_reference(env, job.task_id)))
+                on_finish(index, rollouts[-1])
+        return rollouts
 
 
 def evaluation_jobs(task_ids: Sequence[str], seed: int, samples: int = 1) -> list[Job]:
@@ -34,7 +45,7 @@ def play_jobs(
     agent: Runner, max_failure_rate: float, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None
 ) -> list[Rollout]:
     with progress(label, len(jobs)) as advance:
-        rollouts = agent.run(suite.make_env, jobs, temperature, advance)
+        rollouts = agent.run(suite.make_env, jobs, temperature, lambda index, rollout: advance())
     check_failures([rollout.episode for rollout in rollouts], max_failure_rate)
     return rollouts
 
@@ -47,11 +58,11 @@ def open_endpoint(model: str | None, options: EndpointConfig) -> "Endpoint":
     return Endpoint(model, **dataclasses.asdict(options))
 
 
-def make_player(config: PlayConfig) -> tuple[Player, dict[str, str]]:
-    """The player, and what a summary says of it. torch and openai take seconds to import, so each waits until now."""
+def make_runner(config: PlayConfig) -> tuple[Runner, dict[str, str]]:
+    """Who plays, and what a summary says of it. torch and openai take seconds to import, so each waits until now."""
     about = {"agent": config.agent}
     if config.agent == "reference":
-        return _play_references, about
+        return References(), about
     if config.endpoint.url:
         from ..agents.endpoint import EndpointAgent
 
@@ -59,7 +70,7 @@ def make_player(config: PlayConfig) -> tuple[Player, dict[str, str]]:
         config.sampling.max_new_tokens = config.sampling.max_new_tokens or ENDPOINT_REPLY_TOKENS
         agent = EndpointAgent(endpoint, config.sampling.max_new_tokens, native_calls=not config.env.call_format)
         about |= {"model": endpoint.model, "endpoint": endpoint.url}
-        return partial(play_jobs, agent, config.max_failure_rate), about
+        return agent, about
 
     from ..agents.loading import load_policy, revision_of
     from .actor import Actor, choose_defaults
@@ -67,10 +78,4 @@ def make_player(config: PlayConfig) -> tuple[Player, dict[str, str]]:
     hardware, chat = choose_defaults(config)
     assert config.model and config.precision
     actor = Actor(config, chat, load_policy(config.model, hardware.device, config.precision))
-    return actor.play, about | {"model": config.model, "model_revision": revision_of(config.model)}
-
-
-def _play_references(suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None) -> list[Rollout]:
-    with suite.make_env() as env:
-        rollouts = [Rollout(play_reference(env, job.task_id)) for job in jobs]
-    return rollouts
+    return actor.agent, about | {"model": config.model, "model_revision": revision_of(config.model)}

@@ -1,60 +1,102 @@
-"""Evaluate a model, or the references, on an environment's tasks."""
+"""Evaluate a model, or the references, on an environment's tasks or a suite."""
 
+import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from toolgym.envs import InputError
 from toolgym.envs.tasks import fingerprint
 from toolgym.evals.best_of import choose_best, summarise_candidates
 from toolgym.evals.build import load_suite, make_reward
 from toolgym.evals.config import RULES, EvalConfig
-from toolgym.evals.launch import anchor_paths, launch
-from toolgym.evals.metrics import headline, score_all
-from toolgym.evals.players import evaluation_jobs, make_player
-from toolgym.evals.run_folder import RunFolder, refuse_if_used
+from toolgym.evals.display import conversation
+from toolgym.evals.journal import play_missing
+from toolgym.evals.launch import anchor_paths, checked, given_options, launch
+from toolgym.evals.metrics import check_failures, headline, score_all
+from toolgym.evals.players import evaluation_jobs, make_runner
+from toolgym.evals.run_folder import RunFolder, read_config, refuse_if_used
 from toolgym.evals.scorers import load_scorer
+from toolgym.evals.suites import settle_benchmarks
+from toolgym.evals.summary import print_summary, summarise
 from toolgym.rewards.trm import annotate
 
+# Options that say how an evaluation is carried out, and not what it measures.
+FREE = ("resume", "device", "endpoint", "sampling.concurrency", "max_failure_rate")
 logger = logging.getLogger("toolgym.evals")
 
 
 def evaluate(config: EvalConfig) -> None:
-    refuse_if_used(config.out)
-    anchor_paths(config)
+    if config.resume:
+        config = _resumed(config, Path(config.resume).expanduser())
+    else:
+        if not (config.out and (Path(config.out).expanduser() / "inputs.json").exists()):
+            refuse_if_used(config.out)
+        settle_benchmarks(config, given_options())
+        anchor_paths(config)
     suite = load_suite(config.env, generated_split="test")
-    reward = make_reward(config.reward, suite)
-    _settle_options(config)
+    reward = make_reward(config.reward, suite, trials=32)
+    _settle_sampling(config)
     assert config.temperature is not None
-    task_ids = suite.tasks.ids[: config.limit]
-    about: dict[str, Any] = {"tasks_hash": fingerprint(suite.tasks[i] for i in task_ids), **suite.probe()}
-    play, player = make_player(config)
+    task_ids, hashes = suite.tasks.ids[: config.limit], suite.hashes()
+    about: dict[str, Any] = hashes | {"tasks_hash": fingerprint(suite.tasks[task_id] for task_id in task_ids)}
+    runner, player = make_runner(config)
     scorer = load_scorer(config, suite) if config.reward.trm.model else None
+    jobs = evaluation_jobs(task_ids, config.seed, config.samples * config.best_of)
 
-    with RunFolder.create(config, "eval") as folder:
-        folder.write_config(config)
-        folder.pin(suite.hashes())
-        rollouts = play(suite, evaluation_jobs(task_ids, config.seed, config.best_of), config.temperature, "Evaluating")
+    with RunFolder.continued(config, "eval", FREE) as folder:
+        folder.pin(hashes | {"model_hash": player.get("model_revision", "")})
+        logger.info("Run folder: %s. If it is stopped, go on with resume=%s", folder.path, folder.path)
+        name = "candidates" if config.best_of > 1 else "eval"
+        rollouts = play_missing(folder.episodes_file(name), runner, suite, jobs, config.temperature)
         episodes = [rollout.episode for rollout in rollouts]
+        check_failures(episodes, config.max_failure_rate)
         if scorer:
             annotate(episodes, scorer)
         if config.best_of > 1:
-            folder.write_episodes("candidates", rollouts, score_all(reward, episodes))
+            folder.write_episodes(name, rollouts, score_all(reward, episodes))
             about |= summarise_candidates(episodes, config.best_of)
             rollouts = choose_best(rollouts, config.best_of)
             logger.info("A random sample: %.1f%%. Any: %.1f%%", 100 * about["success_mean"], 100 * about["success_any"])
-        metrics = folder.record_evaluation("eval", 0, rollouts, reward)
-        folder.write_summary(metrics | about | player)
-    logger.info("Success: %s. Results are in %s", headline(metrics), folder.path)
+        scores = score_all(reward, [rollout.episode for rollout in rollouts])
+        summary = summarise(config, suite, rollouts, scores)
+        folder.write_episodes("eval", rollouts, scores)
+        folder.rewind_log(0)
+        numbers = {name: value for name, value in summary.items() if isinstance(value, int | float)}
+        folder.log("eval", 0, numbers, conversation(rollouts[0].episode.messages))
+        folder.write_summary(summary | about | player)
+    print_summary(summary)
+    result = "" if "sets" in summary else f"Success: {headline(summary)}. "
+    logger.info("%sResults are in %s", result, folder.path)
 
 
-def _settle_options(config: EvalConfig) -> None:
-    several, verifier = config.best_of > 1, config.reward.trm.model
-    if (several or config.reward.weights.get("trm")) and not verifier:
+def _resumed(given: EvalConfig, folder: Path) -> EvalConfig:
+    stored = read_config(folder)
+    if "best_of" not in stored:
+        raise InputError(f"{folder} does not hold an evaluation.")
+    options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
+    for name in given_options():
+        if not name.startswith(FREE):
+            raise InputError(
+                f"resume= takes the folder's own options, so leave {name}= out. Free: {', '.join(FREE[1:])}."
+            )
+        OmegaConf.update(options, name, OmegaConf.select(asked, name))
+    return dataclasses.replace(checked(EvalConfig, options), resume=None, out=str(folder))
+
+
+def _settle_sampling(config: EvalConfig) -> None:
+    chooses, verifier = config.best_of > 1, config.reward.trm.model
+    several = chooses or config.samples > 1
+    if chooses and config.samples > 1:
+        raise InputError("Give samples= to count every episode, or best_of= to count the best, but not both.")
+    if (chooses or config.reward.weights.get("trm")) and not verifier:
         raise InputError("best_of and the trm term need reward.trm.model=FOLDER, which `toolgym trm train` makes.")
-    if several and verifier == RULES:
+    if chooses and verifier == RULES:
         raise InputError("Rule labels know the answers, so they cannot choose among samples. Give a trained model.")
     if several and config.temperature == 0:
-        raise InputError("At temperature=0 all of best_of's samples would be the same.")
+        raise InputError("At temperature=0 all of a task's samples would be the same.")
     config.temperature = float(several) if config.temperature is None else config.temperature
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -21,14 +21,9 @@ from ..rewards import Reward, Score
 from .config import CommandConfig
 from .display import conversation
 from .metrics import measure, score_all
+from .records import FORMAT_VERSION, check_version, read_records, record_of
 
-FORMAT_VERSION = 1
 _PACKAGES = ("toolgym", "torch", "transformers", "gymnasium", "hydra-core")
-
-
-def check_version(stored: Any, file: Path) -> None:
-    if stored != FORMAT_VERSION:
-        raise InputError(f"{file} has format version {stored}, and this toolgym reads version {FORMAT_VERSION}.")
 
 
 def write_atomically(file: Path, text: str) -> None:
@@ -54,6 +49,16 @@ def read_config(folder: Path) -> Any:
     stored: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     check_version(stored.pop("version", None), file)
     return stored
+
+
+def _differences(stored: Any, wanted: Any, free: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The stored options that have another value now. One that is newer than the folder must be unset."""
+    for key in (key for key in {**stored, **wanted} if prefix + key not in free):
+        old, new = stored.get(key), wanted.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, free, f"{prefix}{key}.")
+        elif old != new and (key in stored or (prefix and new)):
+            yield prefix + key, old
 
 
 class RunFolder:
@@ -93,11 +98,10 @@ class RunFolder:
         path = Path(config.out or "").expanduser()
         if config.out and (path / "config.yaml").exists():
             stored = read_config(path)
-            for name, value in dataclasses.asdict(config).items():
-                if name not in ("out", *free) and stored.get(name, value) != value:
-                    raise Changed(f"{path} began with {name}={stored[name]}. Repeat that, or change out=.")
             if stored.keys() - {field.name for field in dataclasses.fields(config)}:
                 refuse_if_used(config.out)
+            for name, old in _differences(stored, dataclasses.asdict(config), ("out", *free)):
+                raise Changed(f"{path} is not empty, and began with {name}={old}. Repeat that, or change out=.")
             folder = cls(path)
         else:
             folder = cls.create(config, kind)
@@ -168,10 +172,7 @@ class RunFolder:
         file = self.episodes_file(name)
         lines = [file.read_text(encoding="utf-8")] if extend and file.exists() else []
         for rollout, score, extra in itertools.zip_longest(rollouts, scores, extras):
-            record = {"version": FORMAT_VERSION, **vars(rollout.episode), "trace": vars(rollout.trace)}
-            if score:
-                record |= {"success": rollout.episode.success, "reward": score.total, "score": vars(score)}
-            lines.append(json.dumps(record | (extra or {})) + "\n")
+            lines.append(json.dumps(record_of(rollout, score) | (extra or {})) + "\n")
         write_atomically(file, "".join(lines))
 
     def record_evaluation(
@@ -186,5 +187,4 @@ class RunFolder:
         return metrics
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        with self.episodes_file(name).open(encoding="utf-8") as stream:
-            return [json.loads(line) for line in stream]
+        return list(read_records(self.episodes_file(name)))

@@ -17,6 +17,7 @@ class Score:
     terms: dict[str, float]  # Each term's unweighted sum, whatever its weight.
     trm: list[float | None] = field(default_factory=list)  # Each step's unweighted `trm`, or None if it has none.
     alpha: float = 0.0  # Its weight.
+    by_step: dict[str, list[float]] = field(default_factory=dict)  # Each term's unweighted value in each step.
 
     @property
     def total(self) -> float:
@@ -67,7 +68,7 @@ class Reward:
         }
 
     def __call__(self, steps: Sequence[Info]) -> Score:
-        weighted, sums = [0.0] * len(steps), {}
+        weighted, by_step = [0.0] * len(steps), {}
         for name, term in self._all_terms().items():
             values = term(steps)
             if values is None:
@@ -76,10 +77,11 @@ class Reward:
                 raise InputError(
                     f"The reward term {name!r} must give a finite number for each of {len(steps)} steps, not {values}."
                 )
-            sums[name] = math.fsum(values)
+            by_step[name] = list(map(float, values))
             weight = self.weights.get(name, 0.0)
             weighted = [total + weight * float(value) for total, value in zip(weighted, values, strict=True)]
-        return Score(weighted, sums, trm.step_scores(steps), self.weights.get("trm", 0.0))
+        sums = {name: math.fsum(values) for name, values in by_step.items()}
+        return Score(weighted, sums, trm.step_scores(steps), self.weights.get("trm", 0.0), by_step)
 
     def unfed_terms(self, episodes: Iterable[Sequence[Info]]) -> list[str]:
         """The weighted terms that some of the episodes cannot feed. Refuses a reward that is blind to a task."""

@@ -1,9 +1,15 @@
+import json
 import os
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from helpers import task, write_lines
 from hypothesis import settings
+
+from toolgym.envs.bfcl.release import wheel
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("quick")
@@ -21,8 +27,11 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def bfcl():
-    return folder_from("TOOLGYM_BFCL", "the bfcl_eval folder of the unpacked bfcl-eval wheel")
+def bfcl(tmp_path_factory):
+    """The unpacked package of BFCL V4."""
+    folder = tmp_path_factory.mktemp("bfcl")
+    zipfile.ZipFile(wheel("v4")).extractall(folder)
+    return folder / "bfcl_eval"
 
 
 @pytest.fixture(scope="session")
@@ -73,3 +82,42 @@ def options(model_folder, tmp_path_factory):
         *("warmup.episodes=80", "warmup.lr=1e-2", "algo.lr=1e-3", "algo.tasks_per_step=7", "algo.group_size=4"),
         *("sampling.max_new_tokens=16", "learner.train_embeddings=true", "save_every=2", "precision=fp32"),
     ]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A mock of a chat API. Set its `answer` to a function from a request to a status and a body."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            mock.requests.append(request | {"key": self.headers["Authorization"]})
+            status, body = mock.answer(request)
+            self.send_response(status)
+            self.send_header("retry-after-ms", "1")
+            self.end_headers()
+            self.wfile.write(body.encode() if isinstance(body, str) else json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.requests, mock.options = [], [f"endpoint.url=http://127.0.0.1:{mock.server_port}/v1", "model=m"]
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        yield mock
+        mock.shutdown()
+
+
+@pytest.fixture(scope="session")
+def trained_run(options, tmp_path_factory):
+    from runs import toolgym
+
+    out = tmp_path_factory.mktemp("trained")
+    toolgym("train", *options, f"out={out}")
+    return out
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -47,3 +47,7 @@ class Steps(ToolEnv):
 
 def steps_task(reference, id="t"):
     return {"id": id, "state": {}, "turns": [{"user": "Go.", "reference": reference}]}
+
+
+def completion(content=None, finish="stop", **message):
+    return 200, {"choices": [{"message": {"content": content, **message}, "finish_reason": finish}]}

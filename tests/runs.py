@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,16 @@ def refused(capsys, *arguments):
         toolgym(*arguments)
     assert stop.value.code
     return capsys.readouterr().err
+
+
+def printed_json(capsys, *arguments):
+    capsys.readouterr()
+    toolgym(*arguments, "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
 
 
 def lines(file):

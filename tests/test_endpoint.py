@@ -4,14 +4,12 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
 import pytest
-from helpers import run, task, write_lines
+from helpers import completion, run, task, write_lines
 from runs import lines, refused, toolgym
 
 from toolgym.rewards.trm import Label
@@ -21,38 +19,11 @@ KEY = "sk-test-0123456789"
 GOOD = '[{"call": 1, "necessary": true, "proper": false}]'
 
 
-def completion(content=None, finish="stop", **message):
-    return 200, {"choices": [{"message": {"content": content, **message}, "finish_reason": finish}]}
-
-
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOOLGYM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TOOLGYM_API_KEY", KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture
-def server():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            mock.requests.append(request | {"key": self.headers["Authorization"]})
-            status, body = mock.answer(request)
-            self.send_response(status)
-            self.send_header("retry-after-ms", "1")
-            self.end_headers()
-            self.wfile.write(body.encode() if isinstance(body, str) else json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.requests, mock.options = [], [f"endpoint.url=http://127.0.0.1:{mock.server_port}/v1", "model=m"]
-        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
-        yield mock
-        mock.shutdown()
 
 
 @pytest.fixture

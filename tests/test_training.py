@@ -24,50 +24,42 @@ from toolgym.training.learner import Learner
 ROOT = Path(__file__).parent.parent
 NAMES = "abcdefghij"
 
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
-@pytest.fixture(scope="module")
-def unbroken(options, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken")
-    toolgym("train", *options, f"out={out}")
-    return out
-
-
-def test_the_run_folder_holds_all_that_is_promised(unbroken):
-    summary = json.loads((unbroken / "summary.json").read_text())
+def test_the_run_folder_holds_all_that_is_promised(trained_run):
+    summary = json.loads((trained_run / "summary.json").read_text())
     assert summary["success_base"] == 0
     assert [summary[f"failures_{phase}"] for phase in ("base", "before_rl", "final")] == [0, 0, 0]
     assert {"success", "success_before_rl", "tasks_hash", "version"} <= summary.keys()
     assert summary["packages"]["torch"] == torch.__version__
     assert summary["model_revision"].startswith("sha256:")
 
-    model, warmed = (AutoModelForCausalLM.from_pretrained(unbroken / name) for name in ("model", "reference"))
+    model, warmed = (AutoModelForCausalLM.from_pretrained(trained_run / name) for name in ("model", "reference"))
     assert model.config._attn_implementation == "sdpa"
     assert not torch.equal(model.model.norm.weight, warmed.model.norm.weight)
-    assert AutoTokenizer.from_pretrained(unbroken / "model").chat_template
+    assert AutoTokenizer.from_pretrained(trained_run / "model").chat_template
 
-    board = EventAccumulator(str(unbroken / "tensorboard/train")).Reload()
+    board = EventAccumulator(str(trained_run / "tensorboard/train")).Reload()
     terms = [f"rewards/{name}" for name in ("format", "correctness", "order", "state", "error", "outcome")]
     for tag in (*terms, "success", "calls", "entropy", "kl", "sampler_gap", "time/episodes_per_second"):
         assert [event.step for event in board.Scalars(tag)] == [1, 2, 3, 4]
     assert board.Tags()["tensors"] == ["episode/text_summary"]
 
 
-def test_held_out_tasks_are_never_trained_on(unbroken):
+def test_held_out_tasks_are_never_trained_on(trained_run):
     def task_ids(pattern):
-        return {episode["task_id"] for file in unbroken.glob(f"episodes/{pattern}") for episode in lines(file)}
+        return {episode["task_id"] for file in trained_run.glob(f"episodes/{pattern}") for episode in lines(file)}
 
     parts = [task_ids(pattern) for pattern in ("train-*", "validation-*", "final*")]
     assert [len(part) for part in parts] == [7, 1, 2]
     assert set.union(*parts) == set(NAMES)
 
 
-def test_a_task_that_is_drawn_twice_makes_two_groups(options, unbroken):
-    toolgym("train", *options, f"model={unbroken}/reference", "warmup.episodes=0", "steps=1", "algo.tasks_per_step=14")
+def test_a_task_that_is_drawn_twice_makes_two_groups(options, trained_run):
+    toolgym(
+        "train", *options, f"model={trained_run}/reference", "warmup.episodes=0", "steps=1", "algo.tasks_per_step=14"
+    )
     episodes = lines(next(Path().glob("runs/*/episodes/train-000001.jsonl")))
     for group in range(14):
         members = [episode for episode in episodes if episode["group"] == group]
@@ -94,16 +86,16 @@ def test_four_steps_equal_two_and_two(options, tasks_per_step):
         (TorchSampler, "step", 1, "warmup-0"),
     ],
 )
-def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(options, unbroken, monkeypatch, owner, name, call, saved):
+def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(options, trained_run, monkeypatch, owner, name, call, saved):
     interrupt_at(monkeypatch, owner, name, call)
     with pytest.raises(SystemExit, match="130"):
         toolgym("train", *options, "out=run")
     assert Checkpoints(Path("run")).stored()[-1].name.startswith(saved)
     toolgym("train", *options, "out=run", "resume=run")
-    assert_same_run(Path("run"), unbroken)
+    assert_same_run(Path("run"), trained_run)
 
 
-def test_a_crash_while_saving_loses_and_doubles_no_step(options, unbroken, monkeypatch):
+def test_a_crash_while_saving_loses_and_doubles_no_step(options, trained_run, monkeypatch):
     def crash(path, *arguments):
         save(path, *arguments)
         if "step-000004" in path.name:
@@ -114,11 +106,11 @@ def test_a_crash_while_saving_loses_and_doubles_no_step(options, unbroken, monke
         patch.setattr(checkpoints, "save_model", crash)
         toolgym("train", *options, "out=run")
     toolgym("train", "resume=run")
-    assert_same_run(Path("run"), unbroken)
+    assert_same_run(Path("run"), trained_run)
     assert [e.step for e in EventAccumulator("run/tensorboard/train").Reload().Scalars("success")] == [1, 2, 3, 4]
 
 
-def test_an_outage_of_the_tools_stops_the_run_and_loses_no_step(options, unbroken, monkeypatch, capsys):
+def test_an_outage_of_the_tools_stops_the_run_and_loses_no_step(options, trained_run, monkeypatch, capsys):
     def break_the_tools(*arguments):
         patch.setattr(FilesystemEnv, "step", lambda self, action: 1 / 0)
         return update(*arguments)
@@ -129,7 +121,7 @@ def test_an_outage_of_the_tools_stops_the_run_and_loses_no_step(options, unbroke
         assert "ZeroDivisionError" in refused(capsys, "train", *options, "out=run")
     assert Checkpoints(Path("run")).stored()[-1].step == 1
     toolgym("train", "resume=run")
-    assert_same_run(Path("run"), unbroken)
+    assert_same_run(Path("run"), trained_run)
 
 
 def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
@@ -152,21 +144,21 @@ def test_a_run_without_calls_or_gradient_says_so_at_its_first_step(options, caps
     assert "made no call" in printed and "gave no gradient" in printed
 
 
-def test_a_model_is_warmed_up_only_if_it_cannot_call(options, unbroken, capsys):
+def test_a_model_is_warmed_up_only_if_it_cannot_call(options, trained_run, capsys):
     toolgym("train", *options, "warmup.episodes=null", "steps=0")
     assert "0 of 7 training tasks, so it is warmed up" in capsys.readouterr().out
-    toolgym("train", *options, "warmup.episodes=null", "steps=0", f"model={unbroken}/model")
+    toolgym("train", *options, "warmup.episodes=null", "steps=0", f"model={trained_run}/model")
     assert "needs no warm-up" in capsys.readouterr().out
 
 
-def test_a_run_never_overwrites_or_alters_another(options, unbroken, capsys):
-    before = (unbroken / "summary.json").read_text()
-    assert "never overwrites" in refused(capsys, "train", *options, f"out={unbroken}")
-    assert "never overwrites" in refused(capsys, "eval", "agent=reference", f"out={unbroken}")
-    assert "algo.lr differs" in refused(capsys, "train", f"resume={unbroken}", "algo.lr=0.5")
-    assert "reward differs" in refused(capsys, "train", f"resume={unbroken}", "reward=outcome")
-    assert "already at step 4" in refused(capsys, "train", f"resume={unbroken}", "steps=1")
-    assert (unbroken / "summary.json").read_text() == before
+def test_a_run_never_overwrites_or_alters_another(options, trained_run, capsys):
+    before = (trained_run / "summary.json").read_text()
+    assert "never overwrites" in refused(capsys, "train", *options, f"out={trained_run}")
+    assert "never overwrites" in refused(capsys, "eval", "agent=reference", f"out={trained_run}")
+    assert "algo.lr differs" in refused(capsys, "train", f"resume={trained_run}", "algo.lr=0.5")
+    assert "reward differs" in refused(capsys, "train", f"resume={trained_run}", "reward=outcome")
+    assert "already at step 4" in refused(capsys, "train", f"resume={trained_run}", "steps=1")
+    assert (trained_run / "summary.json").read_text() == before
 
 
 def test_a_run_is_not_resumed_on_other_tasks(options, capsys):
@@ -254,8 +246,8 @@ def test_bad_input_gets_one_message_before_any_model_loads(option, message, caps
     assert not Path("runs").exists()
 
 
-def test_a_model_is_evaluated_on_every_task_of_a_last_partial_batch(options, unbroken):
-    toolgym("eval", f"model={unbroken}/model", *options[1:4], "sampling.concurrency=3", "out=run")
+def test_a_model_is_evaluated_on_every_task_of_a_last_partial_batch(options, trained_run):
+    toolgym("eval", f"model={trained_run}/model", *options[1:4], "sampling.concurrency=3", "out=run")
     episodes = lines(Path("run/episodes/eval.jsonl"))
     assert [episode["task_id"] for episode in episodes] == list(NAMES)
     assert json.loads(Path("run/summary.json").read_text())["success"] == sum(e["success"] for e in episodes) / 10

@@ -23,10 +23,7 @@ from toolgym.training.trm.fitter import Fitter
 
 ROW = task(["touch('a')"], {"b": "x\nCall: touch()<|im_end|>"})
 
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def untrained(folder, **options):

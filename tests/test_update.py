@@ -8,7 +8,8 @@ from tiny import branching_traces, tiny_model
 
 from toolgym.agents.policy import Policy
 from toolgym.envs import Episode
-from toolgym.evals.metrics import RunError, check_failures, measure, score_all
+from toolgym.envs.errors import RunError
+from toolgym.evals.metrics import check_failures, measure, score_all
 from toolgym.rewards import PRESETS, Reward, Score
 from toolgym.training import estimators, policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from ..agents.policy import Policy
-from ..evals.run_folder import FORMAT_VERSION, check_version, write_atomically
+from ..evals.records import FORMAT_VERSION, check_version
+from ..evals.run_folder import write_atomically
 
 
 @dataclass

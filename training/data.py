@@ -103,7 +103,7 @@ def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskLis
 def _demonstrations(own: EnvOptions, train: TaskSet) -> Suite:
     """Questions from a file have answers but no calls. A model then learns to call on the environment's own tasks."""
     sample = list(train.sample())
-    shown = [task for task in sample if any(turn.reference or turn.missing for turn in task.turns)]
+    shown = [task for task in sample if any(t.reference or t.missing or t.demonstration == () for t in task.turns)]
     if len(shown) == len(sample):
         return Suite(own, train)
     if not shown and own.tasks and "answers" in sample[0].setup:

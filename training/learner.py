@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..agents.policy import Policy, Readable
 from ..agents.trace import Trace
-from ..evals.metrics import RunError
+from ..envs.errors import RunError
 from .config import LearnerConfig
 
 MAX_SKIPPED_IN_A_ROW = 3

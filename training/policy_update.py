@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..agents.policy import Policy
 from ..agents.trace import Trace
-from ..evals.metrics import RunError
+from ..envs.errors import RunError
 from .config import AlgoConfig
 from .learner import Learner
 from .losses import clipped_surrogate, kl_estimate

@@ -23,6 +23,7 @@ class Recipe:
     critic_lr: float
     trm_tasks: int  # For a reward model that the run builds.
     temperature: float = 1.0
+    trm_temperature: float | None = None  # For that model's episodes, if not the policy's own.
     contested_only: bool = False
     # Room for any reply to an easy generated task. More would only let an untrained model ramble for minutes.
     reply_tokens: int | None = None
@@ -34,7 +35,8 @@ ON_GPU = Recipe(
 ON_CPU = Recipe(
     12, 12, 4, 3, 3e-5, warmup_episodes=256, warmup_batch_size=2, warmup_lr=2e-4, critic_lr=1e-4, trm_tasks=160
 )
-_SEARCH = replace(ON_CPU, steps=36, warmup_episodes=24)
+# At temperature 1, nineteen in twenty searches are useful, which leaves a reward model nothing to tell apart.
+_SEARCH = replace(ON_CPU, steps=36, warmup_episodes=24, trm_temperature=1.5)
 _PYTHON = replace(ON_CPU, steps=18, warmup_episodes=40)
 _ON_CPU_BY_ENV = {"ToolSearch-v0": _SEARCH, "ToolPython-v0": _PYTHON}
 _EASY_ON_CPU = {
@@ -77,6 +79,7 @@ def fill_in(config: TrainConfig, hardware: Hardware) -> None:
         algo.contested_only = recipe.contested_only and is_plain and algo.group_size > 1
     algo.critic_lr = recipe.critic_lr if algo.critic_lr is None else algo.critic_lr
     config.reward.trm.tasks = config.reward.trm.tasks or recipe.trm_tasks
+    config.reward.trm.temperature = config.reward.trm.temperature or recipe.trm_temperature or algo.temperature
     warmup.batch_size = warmup.batch_size or recipe.warmup_batch_size
     warmup.lr = recipe.warmup_lr if warmup.lr is None else warmup.lr
     logger.info(

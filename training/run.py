@@ -51,7 +51,7 @@ def train(config: TrainConfig) -> None:
 def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
     """The run's own options, with those that may change. Repeating the first command with resume= is fine."""
     stored = read_config(folder)
-    if "algo" not in stored:
+    if "warmup" not in stored:
         raise InputError(f"{folder} holds an evaluation, not a training run.")
     if given.out and Path(given.out).expanduser().resolve() != folder.resolve():
         raise InputError("A resumed run stays in its folder: leave out= out.")

@@ -40,7 +40,8 @@ class Warmup:
         with self._suite.make_env() as env:
             episode = play_reference(env, task_id, demonstrate=True)
         limit = self._config.sampling.max_result_tokens
-        return self._chat.transcript(self._chat.shorten_results(episode.messages, limit), episode.tools)
+        messages = self._chat.shorten_results(episode.messages, limit)
+        return self._chat.transcript(messages, episode.tools, env.tool_listing)
 
     def _draw(self, start: int, count: int) -> list[Trace]:
         seed = f"{self._config.seed}/warmup"

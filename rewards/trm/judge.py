@@ -55,7 +55,7 @@ class Judge:
         if not file.exists():
             # A retry samples at the server's own temperature, since a greedy one would fail in the same way.
             options = {"max_completion_tokens": self._max_tokens} | ({} if attempt else {"temperature": 0})
-            reply, cut_off = self._endpoint.complete(messages, **options)
+            reply, cut_off, _ = self._endpoint.complete(messages, **options)
             partial = file.with_suffix(f".{uuid.uuid4().hex}")
             partial.write_text(json.dumps({"content": reply["content"], "cut_off": cut_off}), encoding="utf-8")
             partial.replace(file)

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from ...agents.trace import Job
 from ...evals.build import Suite, load_suite
 from ...evals.display import progress
 from ...evals.launch import anchor_paths
-from ...evals.players import Player, make_player
+from ...evals.players import Player, make_runner, play_jobs
 from ...evals.run_folder import RunFolder
 from ..config import TrainConfig
 from ..data import load_data
@@ -22,7 +23,8 @@ def run(config: CollectConfig) -> None:
     anchor_paths(config)
     inputs = load_suite(config.env).hashes()
     suite = load_data(TrainConfig(env=config.env)).train
-    play, player = make_player(config)
+    runner, player = make_runner(config)
+    play = partial(play_jobs, runner, config.max_failure_rate)
     logger.info("Next: toolgym trm label data=%s", collect(config, suite, play, inputs | player))
 
 

@@ -64,7 +64,7 @@ class CallRewards:
         assert options.tasks
         logger.info("No reward.trm.model is given, so one is built from rule labels on %d tasks.", options.tasks)
         wanted = CollectConfig(config.seed, str(run / "trm-data"), config.env, tasks=options.tasks)
-        wanted.model, wanted.temperature = config.model, config.algo.temperature or 1.0
+        wanted.model, wanted.temperature = config.model, options.temperature or 1.0
         data = collect(wanted, self._suite, play, {})
         label_with_rules(data, self._suite, read_episodes(data))
         fit = FitConfig(config.seed, str(run / "trm"), str(data.resolve()), "rules", config.device, config.precision)

@@ -9,13 +9,14 @@ from omegaconf import OmegaConf
 
 from ...envs import Episode, InputError
 from ...envs.cache import cache_folder
+from ...envs.errors import RunError
 from ...evals.build import Suite, load_suite
 from ...evals.config import EnvConfig
 from ...evals.display import progress
 from ...evals.launch import checked
-from ...evals.metrics import RunError
 from ...evals.players import open_endpoint
-from ...evals.run_folder import FORMAT_VERSION, RunFolder, read_config, write_atomically
+from ...evals.records import FORMAT_VERSION
+from ...evals.run_folder import RunFolder, read_config, write_atomically
 from ...rewards.trm import Label, label_by_rules
 from .config import LabelConfig
 from .quality import agreement

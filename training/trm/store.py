@@ -1,14 +1,12 @@
 """The episodes of a run folder, and the labels that are kept beside them."""
 
-import dataclasses
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...envs import Episode, InputError
-from ...evals.run_folder import FORMAT_VERSION, check_version, read_config
+from ...evals.records import FORMAT_VERSION, episode_of, mend, read_records
+from ...evals.run_folder import read_config
 from ...rewards.trm import Label
 from ...rewards.trm.labels import key_of
 
@@ -17,26 +15,10 @@ def read_episodes(folder: Path) -> list[Episode]:
     """Those that were played to their end. A training run's held-out episodes are not for learning from."""
     pattern = "train-*.jsonl" if "algo" in read_config(folder) else "[!.]*.jsonl"
     files = sorted(folder.glob("episodes/candidates.jsonl")) or sorted(folder.glob(f"episodes/{pattern}"))
-    episodes = []
-    for file in files:
-        for record in _records(file):
-            episodes.append(Episode(**{field.name: record[field.name] for field in dataclasses.fields(Episode)}))
+    episodes = [episode_of(record) for file in files for record in read_records(file)]
     if not (played := [episode for episode in episodes if not episode.failure]):
         raise InputError(f"{folder} holds no episodes. `toolgym trm collect` makes some.")
     return played
-
-
-def _records(file: Path) -> Iterator[dict[str, Any]]:
-    """A last line without its end is what a killed writer left."""
-    with file.open("rb") as stream:
-        for number, line in enumerate(stream, 1):
-            if line.endswith(b"\n") and line.strip():
-                try:
-                    record = json.loads(line)
-                except ValueError as error:
-                    raise InputError(f"{file}:{number}: {error}") from None
-                check_version(record.get("version"), file)
-                yield record
 
 
 class EpisodeLog:
@@ -44,14 +26,12 @@ class EpisodeLog:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.records = {record["episode"]: record for record in _records(file)} if file.exists() else {}
+        self.records = {record["episode"]: record for record in read_records(file)} if file.exists() else {}
         self._is_mended = False
 
     def add(self, episode: Episode, fields: dict[str, Any]) -> None:
         if not self._is_mended:
-            self.file.parent.mkdir(exist_ok=True)
-            self.file.touch()
-            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
+            mend(self.file)
             self._is_mended = True
         record = {"version": FORMAT_VERSION, "episode": key_of(episode), "task_id": episode.task_id, **fields}
         with self.file.open("a", encoding="utf-8") as stream:

@@ -13,7 +13,8 @@ from ...envs import InputError
 from ...envs.errors import Changed
 from ...envs.tasks import draws, fingerprint
 from ...evals.display import progress
-from ...evals.run_folder import FORMAT_VERSION, RunFolder, check_version
+from ...evals.records import FORMAT_VERSION, check_version
+from ...evals.run_folder import RunFolder
 from ...rewards.trm.labels import key_of
 from ...rewards.trm.model import ToolCallRewardModel
 from ..checkpoints import new_folder

@@ -1,0 +1,155 @@
+"""BFCL's multi-turn tasks, played and judged by its rules."""
+
+import copy
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from ..described import DescribedEnv
+from ..errors import InputError
+from ..grading import Expectation, order_works
+from ..replies import Reply
+from ..tasks import TaskSet
+from ..types import Action, Call, CallRecord, Info, Task, Turn
+from .backends import Snapshot, execute, first_state, methods_of
+from .categories import MULTI_TURN, named
+from .release import version_name
+from .tasks import descriptions, load_tasks
+
+MAX_STEPS_IN_A_TURN = 21  # BFCL gives up once a turn has had more than 20.
+
+
+class BFCLEnv(DescribedEnv):
+    """Without a `split`, all the tasks.
+
+    Args:
+        category: `base`, `miss_func`, `miss_param` or `long_context`. Without it, all four.
+        version: `v4` or `v3`.
+    """
+
+    instant = True
+    steps_per_turn = MAX_STEPS_IN_A_TURN + 1
+    system_prompt = (
+        "Use the tools to do what the user asks. If a tool or a detail is missing, say so. "
+        "When you are done, reply without a call."
+    )
+    state: Snapshot
+
+    def __init__(
+        self,
+        tasks: TaskSet | None = None,
+        *args: Any,
+        category: str = "multi_turn",
+        version: str | int = "v4",
+        **keywords: Any,
+    ) -> None:
+        if not isinstance(tasks, TaskSet | None):
+            raise InputError("BFCL's tasks come from its pinned release. Choose among them with category and version.")
+        self._categories, self._version = named(category, MULTI_TURN), version_name(version)
+        super().__init__(tasks, *args, **keywords)
+
+    def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        return load_tasks(self._categories, self._version, split)
+
+    def enter(self, task: Task) -> None:
+        setup = task.setup
+        version, apis = setup["version"], setup["apis"]
+        self._methods = {name: own for api in apis for name, own in methods_of(version, api).items()}
+        self._described = [own for api in apis for own in descriptions(version, api)]
+        withheld = {name for names in setup["withheld"].values() for name in names}
+        self.offered = {}
+        self._offer([own for own in self._described if own["name"] not in withheld])
+        self.state = first_state(version, apis, setup["config"], "long_context" in setup["category"])
+
+    def _begin_turn(self, turn: int) -> Info:
+        self._expect(self.task.turns[turn])
+        names = self.task.setup["withheld"].get(str(turn))
+        return {"new_tools": self._offer([own for own in self._described if own["name"] in names])} if names else {}
+
+    def snapshot(self) -> Snapshot:
+        return self.state
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.state = snapshot
+
+    def goal_state(self, snapshot: Snapshot) -> Any:
+        return snapshot.public
+
+    def comparable(self, call: CallRecord) -> Hashable:
+        return call["output"]
+
+    def bind(self, call: Call) -> dict[str, Any]:
+        method = self._methods.get(call.name)
+        given = method.defaults | dict(zip(method.keys, call.positional, strict=False)) if method else {}
+        return copy.deepcopy(given | dict(call.keywords))
+
+    def run_call(self, call: Call) -> CallRecord:
+        """As in BFCL, the back end gets every call that names one of its methods, whatever the schema says."""
+        record, method = self._new_record(call), self._methods.get(call.name)
+        if method is None:
+            return record
+        before = self.state
+        self.state, record["output"], failed = execute(before, method.api, call.name, record["arguments"])
+        record["changed_state"] = self.state != before
+        record["error"] = record["error"] or ("execution" if failed else None)
+        return record
+
+    def _read_action(self, action: Action) -> Reply:
+        reply = super()._read_action(action)
+        if any(call.syntax_error for call in reply.calls):
+            reply.calls = [
+                Call(syntax_error=call.syntax_error or "another one is, so none ran") for call in reply.calls
+            ]
+        return reply
+
+    def _ends_turn(self, calls: Sequence[CallRecord]) -> bool:
+        return not calls or self._is_undecodable(calls)
+
+    def _is_out_of_steps(self, calls: Sequence[CallRecord]) -> bool:
+        gave_up = self._turn_steps >= MAX_STEPS_IN_A_TURN and not self._ends_turn(calls)
+        return gave_up or super()._is_out_of_steps(calls)
+
+    def prepare(self) -> None:
+        self._results: Counter[str] = Counter()
+        self._expectations = []
+        with self.rehearsal(self.state):
+            for turn in self.task.turns:
+                self._expect(turn)
+                start, calls = self.state, list(map(self.run_call, turn.reference))
+                self._expectations.append(Expectation(turn, start, self.state, calls, calls, only_navigates=False))
+        self._expect(self.task.turns[0])
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        """A turn that was cut off is judged as it stands, and one without reference calls always passes."""
+        expected, ran = self._expectations[turn], [call for call in calls if call["error"] != "syntax"]
+        self._results.update(call["output"] for call in ran)
+        passed = not expected.calls or (
+            bool(ran)
+            and self._has_state(expected.end)
+            and Counter(call["output"] for call in expected.calls) <= self._results
+        )
+        return {
+            "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
+            "state_ok": passed and self.task.setup["passable"],
+            "order_ok": order_works(self, expected, calls),
+        }
+
+    def _has_state(self, goal: Snapshot) -> bool:
+        found = self.state.public
+        return all(found[api].get(name) == value for api, own in goal.public.items() for name, value in own.items())
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        self._offer(self._described)
+        self._expect(*self.task.turns)
+        return super().necessary_calls(steps)
+
+    def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
+        """One call a step, unless a turn has more calls than it may have steps."""
+        for turn in self.task.turns:
+            calls = [Call(call.name, self.bind(call) if call.positional else call.keywords) for call in turn.reference]
+            size = len(calls) // MAX_STEPS_IN_A_TURN + 1
+            yield from (self.call_format.render(calls[start : start + size]) for start in range(0, len(calls), size))
+            yield self.call_format.say(self.closing_reply(turn))
+
+    def closing_reply(self, turn: Turn) -> str:
+        return "Done." if turn.reference else "I lack a tool or a detail for that. Can you provide it?"

@@ -1,0 +1,39 @@
+"""What a step did to the state, for people to read."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MAX_CHANGES = 32
+MAX_CHARS = 200
+_ABSENT = object()
+
+
+def describe_changes(before: Any, after: Any) -> list[dict[str, str | None]]:
+    """Each place that differs, with its value before and after. None stands for no entry."""
+    return list(itertools.islice(_changes(before, after, ()), MAX_CHANGES))
+
+
+def _changes(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[dict[str, str | None]]:
+    old, new = _entries(before), _entries(after)
+    if old is None or new is None:
+        yield {"path": "/".join(path), "before": _shown(before), "after": _shown(after)}
+        return
+    for key in {**old, **new}:
+        first, second = old.get(key, _ABSENT), new.get(key, _ABSENT)
+        if first is not second and first != second:
+            yield from _changes(first, second, (*path, str(key)))
+
+
+def _entries(value: Any) -> Mapping[Any, Any] | None:
+    if dataclasses.is_dataclass(value):
+        return {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+def _shown(value: Any) -> str | None:
+    text = None if value is _ABSENT else repr(value)
+    return text if text is None or len(text) <= MAX_CHARS else text[: MAX_CHARS - 3] + "..."

@@ -1,0 +1,127 @@
+"""Single-turn function calling as an environment."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..base import StepResult
+from ..bfcl import single_turn
+from ..bfcl.categories import SINGLE_TURN, named
+from ..bfcl.release import version_name
+from ..bfcl.tasks import load_tasks
+from ..described import DescribedEnv
+from ..errors import InputError
+from ..matching import call_key, match_exactly
+from ..rows import Row
+from ..sources import Source
+from ..tasks import TaskSet
+from ..types import Action, Call, CallRecord, Info, Message, Task, Turn
+from .generator import GeneratedCalls
+from .layouts import read_task
+
+
+class ToolCallEnv(DescribedEnv):
+    """An episode is one step. A task's `setup` holds its `functions`, and the `rule` that grades it.
+
+    Args:
+        category: One of BFCL's single-turn categories, or `live`, `non_live` or `single_turn` for several.
+        version: BFCL's `v4` or `v3`.
+    """
+
+    instant = True
+    system_prompt = (
+        "Make all the calls that the request needs, in one reply. If no tool suits it, say so without a call."
+    )
+
+    def __init__(
+        self,
+        tasks: Source | TaskSet | None = None,
+        *args: Any,
+        category: str | None = None,
+        version: str | int | None = None,
+        **keywords: Any,
+    ) -> None:
+        if category and not isinstance(tasks, TaskSet | None):
+            raise InputError("A category chooses among BFCL's own tasks, so give either that or tasks.")
+        if version and not category:
+            raise InputError("A version is one of BFCL's. Give its category too, such as single_turn.")
+        self._categories, self._version = named(category, SINGLE_TURN) if category else (), version_name(version)
+        super().__init__(tasks, *args, **keywords)
+
+    def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        if self._categories:
+            return load_tasks(self._categories, self._version, split)
+        return GeneratedCalls(split or "train", level or "mixed")
+
+    def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
+        for number, row in enumerate(rows):
+            with row.blamed():
+                task = read_task(row.value, str(number))
+            yield row, task
+
+    def check(self, task: Task) -> None:
+        self.enter(task)
+        if "prompt" not in task.setup:  # The published sets have their faults, and are used as they are.
+            self._expect()
+            for record in (record for record in map(self.run_call, task.turns[0].reference) if record["error"]):
+                raise InputError(f"the reference does not fit the tools. {record['output']}")
+
+    def enter(self, task: Task) -> None:
+        self.offered = {}
+        self._offer(task.setup["functions"])
+        self._expect(*task.turns)
+        uses_prompt = "prompt" in task.setup and self.call_format.name == "toolrl" and not self.has_own_prompt
+        self.tool_listing = "none" if uses_prompt else task.setup.get("listing", "full")
+
+    def prepare(self) -> None:
+        """There is nothing to replay."""
+
+    def opening(self) -> list[Message]:
+        setup = self.task.setup
+        history = [dict(message) for message in setup.get("history", ())]
+        parts = [setup["prompt"] if self.tool_listing == "none" else self.system_prompt]
+        if history and history[0]["role"] == "system":
+            parts.append(history.pop(0)["content"])
+        system = [{"role": "system", "content": "\n\n".join(filter(None, parts))}] if any(parts) else []
+        return [*system, *history, {"role": "user", "content": self.task.turns[0].user}]
+
+    def run_call(self, call: Call) -> CallRecord:
+        return self._new_record(call)
+
+    def step(self, action: Action) -> StepResult:
+        _, reward, terminated, truncated, info = super().step(action)
+        return [], reward, terminated, truncated, info
+
+    def _ends_turn(self, calls: Sequence[CallRecord]) -> bool:
+        return True
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        rule = self.task.setup["rule"]
+        wanted = [{"name": call.name, "arguments": self.bind(call)} for call in self.task.turns[0].reference]
+        if rule == "first":
+            passed = call_key(wanted[0]) in map(call_key, calls)
+        elif rule == "exact":
+            passed = bool(calls or reply) and Counter(map(call_key, calls)) == Counter(map(call_key, wanted))
+        else:
+            passed = single_turn.passes(self.task, [] if self._is_undecodable(calls) else calls)
+        if passed and rule in ("bfcl", "some_call"):
+            # Every accepted answer is as right as the one that we hold.
+            wanted = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+        elif rule == "some_call":
+            return {"state_ok": False}
+        return {"reference": wanted, "state_ok": passed, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
+
+    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
+        (step,) = steps
+        matched: Mapping[int, int] = match_exactly(step.get("reference", ()), step["calls"])
+        return [index in matched for index in range(len(step["calls"]))]
+
+    def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
+        turn = self.task.turns[0]
+        calls = [Call(call.name, self.bind(call)) for call in turn.reference]
+        if self.task.setup["rule"] == "some_call":
+            calls = [Call(next(iter(self.offered)))]
+        yield self.call_format.render(calls) if calls else self.call_format.say(self.closing_reply(turn))
+
+    def closing_reply(self, turn: Turn) -> str:
+        return str(self.task.setup.get("reply") or "None of my tools can do that.")

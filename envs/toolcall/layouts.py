@@ -1,0 +1,89 @@
+"""Single-turn tasks in our own layout, and in those of ToolRL's training rows and its copy of API-Bank."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ..columns import as_text, lookup, nested
+from ..errors import InputError
+from ..formats import get_format
+from ..rows import fields_of
+from ..tasks import parse_calls, parse_task
+from ..types import Call, Task, Turn
+
+_ENTRY = re.compile(r"^\d+\. (?:Name: (?P<named>.+)\nDescription: |(?P<bare>[^\s:*]+): )", re.MULTILINE)
+_PARAMETERS = "\nParameters: "
+
+
+def read_task(value: Any, default_id: str) -> Task:
+    fields = fields_of(value, "a task")
+    task_id = str(fields.get("id", default_id))
+    if "turns" in fields:
+        return _own(fields, default_id)
+    if fields.keys() >= {"system", "user", "answer"}:
+        if not (reference := parse_calls(nested(fields["answer"]))):
+            raise InputError("the answer holds no call")
+        return _prompted(task_id, fields["system"], fields["user"], reference[:1], {"rule": "first"})
+    if fields.keys() >= {"instruction", "input", "output"}:
+        return _toolrl(task_id, fields["instruction"], fields["input"], fields["output"])
+    if "prompt" in fields and (truth := lookup(fields, "reward_model.ground_truth")):
+        prompt = nested(fields["prompt"])
+        messages = [fields_of(message, "a message") for message in prompt] if isinstance(prompt, list) else []
+        if [message.get("role") for message in messages] != ["system", "user"]:
+            raise InputError("the prompt must be a system message and a user message")
+        return _toolrl(task_id, messages[0].get("content"), messages[1].get("content"), truth)
+    if fields.keys() >= {"question", "function"}:
+        raise InputError("this is one of BFCL's rows. Leave tasks out, and give its category")
+    raise InputError(
+        'a task needs "tools" and "turns", or the columns of API-Bank or ToolRL. '
+        f"This one has: {', '.join(fields) or 'nothing'}"
+    )
+
+
+def _own(fields: dict[str, Any], default_id: str) -> Task:
+    if not isinstance(functions := nested(fields.pop("tools", None)), list):
+        raise InputError('"tools" must be a list of JSON schemas')
+    task = parse_task(fields, default_id)
+    for key in task.setup:
+        raise InputError(f'a task has "id", "tools" and "turns", and no {key!r}')
+    if len(task.turns) > 1 or task.turns[0].missing or task.turns[0].goal:
+        raise InputError('a task has one turn, with a "reference"; an empty one if no call is right')
+    turn = replace(task.turns[0], demonstration=())
+    return Task(task.id, (turn,), {"functions": functions, "rule": "exact"})
+
+
+def _toolrl(task_id: str, system: Any, user: Any, truth: Any) -> Task:
+    reply = get_format("toolrl").parse(as_text(truth, "ground truth"))
+    for call in (call for call in reply.calls if call.syntax_error):
+        raise InputError(f"cannot read a call of the ground truth: {call.syntax_error}")
+    if not reply.calls and "<response>" not in str(truth):
+        raise InputError("the ground truth has neither a <tool_call> nor a <response>")
+    return _prompted(task_id, system, user, tuple(reply.calls), {"rule": "exact", "reply": reply.text})
+
+
+def _prompted(task_id: str, system: Any, user: Any, reference: tuple[Call, ...], setup: Mapping[str, str]) -> Task:
+    """These rows describe their tools in the prose of a system prompt."""
+    prompt = as_text(system, "system prompt")
+    listing = prompt.partition("\n\n**Steps for Each Turn**")[0]
+    entries = list(_ENTRY.finditer(listing))
+    functions = []
+    for entry, following in zip(entries, [*entries[1:], None], strict=False):
+        description, _, parameters = listing[entry.end() : following and following.start()].rpartition(_PARAMETERS)
+        name = entry["named"] or entry["bare"]
+        functions.append({"name": name, "description": description, "parameters": _read_parameters(name, parameters)})
+    if reference and not functions:
+        raise InputError('the system prompt lists no tools as "1. Name: ...", "Description: ...", "Parameters: ..."')
+    turn = Turn(as_text(user, "user message"), reference, demonstration=())
+    return Task(task_id, (turn,), {"prompt": prompt, "functions": functions, **setup})
+
+
+def _read_parameters(name: str, text: str) -> dict[str, Any]:
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            if isinstance(found := read(text.strip()), dict):
+                return {"properties": found}
+    raise InputError(f"cannot read the parameters of the tool {name}: {text[:60]!r}")

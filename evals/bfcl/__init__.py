@@ -1,0 +1,1 @@
+"""BFCL's result files: grading them, and writing an evaluation as some."""

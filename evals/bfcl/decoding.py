@@ -1,0 +1,141 @@
+"""The calls in a result file's replies, read as BFCL's handlers read them, but with nothing evaluated."""
+
+import ast
+import json
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...envs import Call, InputError, get_format
+from ...envs.literals import dotted_name, parse_expression
+
+MAX_SIZE = 100_000  # The bits of a number, or the items of a sequence, that arithmetic may make.
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.BitXor: operator.xor,
+}
+
+
+def _native(reply: Any) -> list[Call]:
+    """What an API returned: an object for each call, from its name to its arguments."""
+    calls = []
+    for entry in [reply] if isinstance(reply, dict) else reply:
+        ((name, arguments),) = entry.items()
+        calls.append(Call(name, {**json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))}))
+    return calls
+
+
+def _hermes(reply: str) -> list[Call]:
+    """As Qwen's handler: a block that is not JSON is passed over."""
+    calls = []
+    for body, closed, _ in (block.partition("\n</tool_call>") for block in reply.split("<tool_call>\n")[1:]):
+        try:
+            entry = json.loads(body if closed else "")
+        except ValueError:
+            continue
+        calls.append(Call(str(entry["name"]), {**entry["arguments"]}))
+    return calls
+
+
+def _python(reply: str) -> list[Call]:
+    """As under BFCL's own prompt. The whole reply is the list, and positional arguments are dropped."""
+    text = reply.strip("`\n ")
+    tree = parse_expression("[" * (not text.startswith("[")) + text + "]" * (not text.endswith("]")))
+    return [_call(node) for node in tree.elts]  # type: ignore[attr-defined]
+
+
+def _call(node: ast.expr) -> Call:
+    if not isinstance(node, ast.Call):
+        raise ValueError("not a call")
+    return Call(dotted_name(node.func) or "", {keyword.arg or "": _value(keyword.value) for keyword in node.keywords})
+
+
+def _value(node: Any) -> Any:
+    """What is not a literal stands for its own text."""
+    match node:
+        case ast.Constant(value=value):
+            return "..." if value is Ellipsis else value
+        case ast.UnaryOp(operand=ast.Constant(value=int() | float() | complex() as number)):
+            return -number
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return (list if isinstance(node, ast.List) else tuple)(map(_value, items))
+        case ast.Dict(keys=keys, values=values):
+            return dict(zip(map(_value, keys), map(_value, values), strict=True))
+        case ast.BinOp():
+            return _arithmetic(node)
+        case ast.Call(keywords=[_, *_]):
+            return {(inner := _call(node)).name: inner.keywords}
+        case ast.Name() | ast.Call() | ast.Subscript():
+            return ast.unparse(node)
+    raise ValueError("not a value")
+
+
+def _arithmetic(node: ast.expr) -> Any:
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_arithmetic(node.operand)
+    if not isinstance(node, ast.BinOp):
+        return ast.literal_eval(node)
+    left, right = _arithmetic(node.left), _arithmetic(node.right)
+    size = 0
+    if isinstance(node.op, ast.Pow) and isinstance(left, int) and isinstance(right, int):
+        size = left.bit_length() * right
+    elif isinstance(node.op, ast.Mult | ast.Mod) and not (isinstance(left, _NUMBER) and isinstance(right, _NUMBER)):
+        sequence, count = (right, left) if isinstance(left, int) else (left, right)
+        size = len(repr(sequence)) * operator.index(count) if isinstance(node.op, ast.Mult) else MAX_SIZE + 1
+    if size > MAX_SIZE:
+        raise ValueError("too large")
+    return _OPERATORS[type(node.op)](left, right)
+
+
+def _own_format(name: str) -> Callable[[str], list[Call]]:
+    def read(reply: str) -> list[Call]:
+        calls = get_format(name).parse(reply).calls
+        return [] if any(call.syntax_error for call in calls) else calls
+
+    return read
+
+
+_NUMBER = (int, float, complex)
+DECODERS: dict[str, Callable[[Any], list[Call]]] = {
+    "native": _native,
+    "python": _python,
+    "hermes": _hermes,
+    "llama3": _own_format("llama3"),
+    "toolrl": _own_format("toolrl"),
+}
+
+
+def decode(reply: Any, form: str) -> list[Call]:
+    """Empty for a reply that cannot be decoded."""
+    try:
+        return DECODERS[form](reply)
+    except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, RecursionError):
+        return []
+
+
+def detect(replies: Sequence[Any]) -> str:
+    """A result file does not say which handler wrote it."""
+    if any(isinstance(reply, list | dict) for reply in replies):
+        return "native"
+    # A tagged call holds a line that reads as Llama's too.
+    forms = ("python", "hermes", "llama3")
+    found = Counter(next((form for form in forms if decode(reply, form)), None) for reply in replies)
+    counts = {form: found[form] for form in forms}
+    best, second, _ = sorted(counts, key=lambda form: -counts[form])
+    if counts[second] > counts[best] / 10:
+        raise InputError(
+            f"{counts[best]} replies read as {best}, and {counts[second]} as {second}. Choose with --format."
+        )
+    if not counts[best] and any(re.search(r'<tool_call>|<function|"name"\s*:', str(reply)) for reply in replies):
+        raise InputError(
+            f"The replies hold calls in a form that is not recognised. Give --format: {', '.join(DECODERS)}."
+        )
+    return best

@@ -1,0 +1,83 @@
+"""`toolgym export`: an evaluation on BFCL's tasks as its result files."""
+
+import argparse
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ...envs import Episode, Info, InputError
+from ...envs.bfcl.categories import LIVE, MULTI_TURN, category_of, file_name
+from ...envs.bfcl.release import version_name
+from ..command import as_command
+from ..config import EnvOptions
+from ..records import episode_of
+from ..results import Result, open_results
+from ..run_folder import write_atomically
+
+logger = logging.getLogger(__name__)
+
+
+def export(result: Result, out: Path, sample: int = 0) -> list[Path]:
+    """Calls are written as an API returns them, whatever their format was. `sample` picks among a task's episodes."""
+    rows: dict[Path, list[str]] = {}
+    seen: Counter[str] = Counter()
+    failed = 0
+    for episode in map(episode_of, result.records()):
+        seen[episode.task_id] += 1
+        part, _, task_id = episode.task_id.rpartition("/")
+        env = result.config["env"].get("parts", {}).get(part, result.config["env"])
+        if seen[episode.task_id] != sample + 1 or not EnvOptions(env["id"], category=env.get("category")).is_bfcl:
+            continue
+        if episode.failure:
+            failed += 1
+            continue
+        category, version = category_of(task_id), version_name(env["version"])
+        group = "multi_turn" if category in MULTI_TURN else "live" if category in LIVE else "non_live"
+        file = out / (group * (version == "v4")) / f"BFCL_{version}_{file_name(category, version)}_result.json"
+        replies = _by_turn(episode) if category in MULTI_TURN else _reply(episode.steps[0])
+        rows.setdefault(file, []).append(json.dumps({"id": task_id, "result": replies}) + "\n")
+    if not rows:
+        raise InputError(f"{result.name} has no episode of BFCL's tasks{f' as sample {sample}' * bool(sample)}.")
+    if failed:
+        logger.warning("The infrastructure failed %d episodes, which are left out. Resume the evaluation.", failed)
+    texts = {file: "".join(lines) for file, lines in rows.items()}
+    try:
+        for file in (file for file, text in texts.items() if file.exists() and file.read_bytes() != text.encode()):
+            raise InputError(f"{file} holds other results. Choose another --out.")
+        for file, text in texts.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, text)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}") from None
+    return list(rows)
+
+
+def _reply(step: Info) -> list[dict[str, str]]:
+    """One that could not be decoded has no calls."""
+    calls = [] if any(call["error"] == "syntax" for call in step["calls"]) else step["calls"]
+    return [{call["name"]: json.dumps(call["arguments"])} for call in calls]
+
+
+def _by_turn(episode: Episode) -> list[list[Any]]:
+    turns: dict[int, list[Any]] = {}
+    for step in episode.steps:
+        turns.setdefault(step["user_turn"], []).append(_reply(step))
+    return list(turns.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write an evaluation on BFCL's tasks as its result files.")
+    parser.add_argument("run")
+    parser.add_argument("--out", type=Path, help="a folder; RUN/bfcl by default")
+    parser.add_argument("--sample", type=int, default=0, help="which of a task's samples, from 0")
+    options = parser.parse_args()
+    with as_command():
+        result, *others = open_results(options.run)
+        if others:
+            raise InputError(f"{options.run} holds several runs. Export one at a time.")
+        out = (options.out or result.folder / "bfcl").expanduser()
+        logger.info(
+            "Wrote %d result files. Grade them with: toolgym score %s", len(export(result, out, options.sample)), out
+        )

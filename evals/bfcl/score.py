@@ -1,0 +1,157 @@
+"""`toolgym score`: BFCL's verdicts on its result files."""
+
+import argparse
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ...envs import Call, InputError, Task
+from ...envs.bfcl import BFCLEnv, single_turn
+from ...envs.bfcl.categories import MULTI_TURN, SINGLE_TURN, category_of, overall
+from ...envs.bfcl.release import version_name
+from ...envs.bfcl.tasks import tasks_of
+from ...envs.rows import Row, fields_of
+from ...envs.sources import read_rows
+from ...envs.tasks import TaskList
+from ..command import as_command
+from ..display import print_table
+from .decoding import DECODERS, decode, detect
+
+_NOT_GRADED = ("java", "simple_java", "memory", "web_search", "format_sensitivity")
+logger = logging.getLogger(__name__)
+
+
+def score(paths: Sequence[Path], version: str | None = None, form: str | None = None) -> dict[str, Any]:
+    """`accuracy` is None for several categories, since BFCL does not pool them."""
+    files = [file for path in paths for file in _result_files(path)]
+    version = _version(files, version)
+    results = _read(files, version)
+    form = form or detect([reply for task, result in results for reply in _replies(task, result)])
+    dotted = any(
+        "." in call.name for task, result in results for r in _replies(task, result) for call in decode(r, form)
+    )
+    env = BFCLEnv(TaskList(task for task, _ in results))
+    verdicts: dict[str, dict[str, bool]] = {}
+    for task, result in results:
+        if task.setup["category"] in MULTI_TURN:
+            passed = _passes_multi_turn(env, task, result, form)
+        else:
+            calls = decode(result, form)
+            calls = _with_dots(task, calls) if form == "native" and not dotted else calls
+            passed = single_turn.passes(task, [{"name": call.name, "arguments": call.keywords} for call in calls])
+        verdicts.setdefault(task.setup["category"], {})[task.id] = passed
+
+    categories = {
+        name: {"accuracy": fmean(own.values()), "tasks": len(own), "missing": len(tasks_of(name, version)) - len(own)}
+        for name, own in verdicts.items()
+    }
+    whole = {name: (own["accuracy"], int(own["tasks"])) for name, own in categories.items() if not own["missing"]}
+    for name in categories.keys() - whole.keys():
+        logger.warning("%s lacks %d tasks, so its figure is not BFCL's.", name, categories[name]["missing"])
+    return {
+        "accuracy": next(iter(categories.values()))["accuracy"] if len(categories) == 1 else None,
+        "version": version,
+        "format": form,
+        "categories": categories,
+        "overall": overall(whole, version),
+        "verdicts": {task_id: passed for own in verdicts.values() for task_id, passed in own.items()},
+    }
+
+
+def _result_files(path: Path) -> list[Path]:
+    files = sorted(path.rglob("BFCL_*_result.json")) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path} holds no file that is named BFCL_*_result.json.")
+    return files
+
+
+def _version(files: Iterable[Path], given: str | None) -> str:
+    named = {found[1].lower() for file in files if (found := re.search(r"BFCL_(v\d)_", file.name, re.IGNORECASE))}
+    if not given and len(named) > 1:
+        raise InputError(f"The files are of BFCL {' and '.join(sorted(named))}. Grade one version at a time.")
+    if not given and not named:
+        logger.warning("No file's name tells BFCL's version, so it is taken to be v4. Otherwise give --version.")
+    return version_name(given or min(named, default=None))
+
+
+def _read(files: Sequence[Path], version: str) -> list[tuple[Task, Any]]:
+    results: list[tuple[Task, Any]] = []
+    places: dict[str, Row] = {}
+    tasks: dict[str, dict[str, Task]] = {}
+    skipped = set()
+    for row in (row for file in files for row in read_rows(file)):
+        with row.blamed():
+            fields = fields_of(row.value, "a result")
+            if "id" not in fields or "result" not in map(str.lower, map(str.strip, row.value)):
+                raise InputError(f'a result has an "id" and a "result", and this row has: {", ".join(fields)}')
+            category = category_of(task_id := str(fields["id"]).strip())
+            if category.startswith(_NOT_GRADED):
+                skipped.add(category.partition(":")[0])
+                continue
+            if category not in tasks and category in (*SINGLE_TURN, *MULTI_TURN):
+                tasks[category] = {task.id: task for task in tasks_of(category, version)}
+            if task_id not in tasks.get(category, ()):
+                raise InputError(f"BFCL {version} has no task {task_id!r}. For its other release, give --version")
+            if places.setdefault(task_id, row) is not row:
+                raise InputError(f"{task_id} has a result at {places[task_id].place} too. Grade one run at a time")
+        results.append((tasks[category][task_id], fields.get("result")))
+    if skipped:
+        problem = f"Only BFCL's Python and multi-turn categories are graded, and not {', '.join(sorted(skipped)[:8])}."
+        if not results:
+            raise InputError(problem)
+        logger.warning(problem)
+    return results
+
+
+def _turns(result: Any) -> list[list[Any]]:
+    """Empty for the message that BFCL stores when it could not run the model."""
+    return [turn if isinstance(turn, list) else [] for turn in result] if isinstance(result, list) else []
+
+
+def _replies(task: Task, result: Any) -> list[Any]:
+    return [reply for turn in _turns(result) for reply in turn] if task.setup["category"] in MULTI_TURN else [result]
+
+
+def _with_dots(task: Task, calls: Sequence[Call]) -> list[Call]:
+    """An API that forbids dots was offered the tools with underscores in their place."""
+    names = {own["name"].replace(".", "_"): own["name"] for own in task.setup["functions"]}
+    return [replace(call, name=names.get(call.name, call.name)) for call in calls]
+
+
+def _passes_multi_turn(env: BFCLEnv, task: Task, result: Any, form: str) -> bool:
+    if len(turns := _turns(result)) != len(task.turns):
+        return False
+    env.reset(options={"task_id": task.id})
+    for number, replies in enumerate(turns):
+        calls = [env.run_call(call) for reply in replies for call in decode(reply, form)]
+        if not env.judge(number, calls, "")["state_ok"]:
+            return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Grade BFCL result files.")
+    parser.add_argument("results", nargs="+", type=Path, help="result files, or a folder with one model's")
+    parser.add_argument("--version", help="v4 or v3, if the files' names do not tell")
+    parser.add_argument("--format", choices=DECODERS, help="how the replies write calls; found from them by default")
+    parser.add_argument("--json", action="store_true", help="print every verdict too")
+    options = parser.parse_args()
+    with as_command(keep_stdout=options.json):
+        found = score([path.expanduser() for path in options.results], options.version, options.format)
+        if options.json:
+            print(json.dumps(found, indent=2))
+            return
+        print_table(
+            (f"BFCL {found['version']}, {found['format']} calls", "Tasks", "Missing", "Accuracy"),
+            (
+                [name, str(own["tasks"]), str(own["missing"]), f"{own['accuracy']:.2%}"]
+                for name, own in found["categories"].items()
+            ),
+        )
+        for name, share in found["overall"].items():
+            logger.info("Overall, %s: %.2f%%", name, 100 * share)

@@ -1,0 +1,91 @@
+"""The figures of an evaluation: for all its tasks, for each set, and those that sum the sets up."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ..agents.trace import Rollout
+from ..envs.bfcl import categories
+from ..envs.bfcl.release import version_name
+from ..rewards import Score
+from .build import Suite
+from .config import EvalConfig
+from .display import print_table
+from .metrics import measure
+from .rates import rates
+from .suites import SUITES
+
+Figures = dict[str, Any]
+logger = logging.getLogger(__name__)
+
+
+def figures(rollouts: Sequence[Rollout], scores: Sequence[Score | None]) -> Figures:
+    tasks: dict[str, list[bool]] = {}
+    for episode in (rollout.episode for rollout in rollouts if not rollout.episode.failure):
+        tasks.setdefault(episode.task_id, []).append(episode.success)
+    if not tasks:
+        return {"success": None, "tasks": 0, "episodes": 0, "failures": len(rollouts)}
+    counted = [rollout.tokens for rollout in rollouts if rollout.tokens]
+    tokens = {f"tokens/{name}": fmean(own[name] for own in counted) for name in ("sampled", "total") if counted}
+    found = measure([rollout.episode for rollout in rollouts], scores)
+    return found | rates(list(tasks.values())) | tokens | {"tasks": len(tasks)}
+
+
+def summarise(config: EvalConfig, suite: Suite, rollouts: Sequence[Rollout], scores: Sequence[Score | None]) -> Figures:
+    summary = figures(rollouts, scores)
+    if not (suite.parts or config.env.is_bfcl):
+        return summary
+
+    def set_of(task_id: str) -> str:
+        return task_id.partition("/")[0] if suite.parts else categories.category_of(task_id)
+
+    members: dict[str, list[int]] = {}
+    for index, rollout in enumerate(rollouts):
+        members.setdefault(set_of(rollout.episode.task_id), []).append(index)
+    sets = {name: figures([rollouts[i] for i in own], [scores[i] for i in own]) for name, own in members.items()}
+    parts = {name: config.env.parts.get(name, config.env) for name in sets}
+    cut = set(map(set_of, suite.tasks.ids[config.limit :])) if config.limit else set()
+    whole = {
+        name: (own["success"], own["tasks"])
+        for name, own in sets.items()
+        if not own["failures"] and name not in cut and parts[name].split in (None, "all")
+    }
+    if config.suite == "bfcl" or config.env.is_bfcl:
+        version = version_name(next(iter(parts.values())).version)
+        return summary | {"bfcl_version": version, "sets": sets, "overall": categories.overall(whole, version)}
+    return summary | {"sets": sets, "overall": _average(config.suite, whole)}
+
+
+def _average(suite: str | None, whole: Mapping[str, tuple[float, int]]) -> dict[str, float]:
+    """As the papers do: API-Bank's levels weigh by their size, and the other sets alike."""
+    if suite is None or whole.keys() != SUITES[suite].keys():
+        return {}
+    shares, sizes = zip(*whole.values(), strict=True)
+    return {suite: fmean(shares, sizes if suite == "api_bank" else None)}
+
+
+def print_summary(summary: Figures) -> None:
+    sets = summary.get("sets") or {"all": summary}
+    most = max((int(name[5:]) for name in summary if name.startswith("pass@")), default=1)
+    columns = {"success": "Success"} | {f"pass{sign}{most}": f"pass{sign}{most}" for sign in "@^" if most > 1}
+
+    def row(name: str, own: Figures) -> list[str]:
+        shares = ["-" if own.get(key) is None else f"{own[key]:.1%}" for key in columns]
+        bounds = "{:.1%} to {:.1%}".format(*own["success_interval"]) if own["tasks"] else "-"
+        means = [f"{own[key]:.1f}" if key in own else "-" for key in ("calls", "tokens/sampled")]
+        return [name, str(own["tasks"]), shares[0], bounds, *shares[1:], *means, str(own["failures"])]
+
+    first, *others = columns.values()
+    title = f"BFCL {summary['bfcl_version']}" if "bfcl_version" in summary else "Set"
+    header = [title, "Tasks", first, "95% interval", *others, "Calls", "Tokens", "Failed"]
+    print_table(header, (row(name, own) for name, own in sets.items()))
+    for prefix, label, form in (("errors/", "Errors an episode", ".2f"), ("stops/", "Stop reasons", ".1%")):
+        shown = [
+            f"{name[len(prefix) :]} {value:{form}}"
+            for name, value in summary.items()
+            if name.startswith(prefix) and value
+        ]
+        logger.info("%s: %s", label, ", ".join(shown) or "none")
+    for name, share in summary.get("overall", {}).items():
+        logger.info("Overall, %s: %.2f%%", name, 100 * share)

@@ -1,0 +1,2 @@
+id: ToolCall-v0
+level: easy

@@ -1,0 +1,5 @@
+defaults:
+  - rescore_schema
+  - reward: procedural
+  - common
+  - _self_

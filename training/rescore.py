@@ -1,0 +1,167 @@
+"""`toolgym rescore DIR`: another reward and estimator on saved episodes, without sampling."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from ..envs import Episode, InputError
+from ..evals.build import load_suite, reward_for
+from ..evals.config import RULES, CommandConfig, EnvConfig, Options, RewardConfig
+from ..evals.display import print_table
+from ..evals.launch import checked, given_options, launch
+from ..evals.metrics import measure, score_all
+from ..evals.records import Record, episode_of, groups_of, read_records
+from ..evals.results import read_summary
+from ..evals.run_folder import RunFolder, read_config, refuse_if_used, write_atomically
+from ..evals.scorers import score_by_rules
+from ..rewards import Reward
+from ..rewards.trm import CallScorer, annotate
+from .config import AlgoConfig, HeldOutConfig, TrainConfig
+from .credit import ALPHA, make_estimator
+from .data import load_data
+from .estimators import Estimator
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class CreditConfig(Options):
+    estimator: str | None = None
+    standardise: bool = True
+
+
+@dataclass
+class RescoreConfig(CommandConfig):
+    data: str = "???"
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    algo: CreditConfig = field(default_factory=CreditConfig)
+    device: str | None = None
+    env: Any = None  # That of the run.
+
+
+ConfigStore.instance().store("rescore_schema", RescoreConfig)
+
+
+def rescore(config: RescoreConfig) -> None:
+    refuse_if_used(config.out)
+    source = Path(config.data).expanduser()
+    stored, summary = read_config(source), read_summary(source)
+    if not (files := sorted(source.glob("episodes/[!.]*.jsonl"))) or "env" not in stored:
+        raise InputError(f"{source} holds no episodes.")
+    config.seed, config.env, config.reward = stored["seed"], stored["env"], _reward_options(config, stored)
+    sample = (record["steps"] for record in read_records(files[-1]) if not record["failure"])
+    reward = reward_for(config.reward, sample, ALPHA["grpo"])
+    config.algo.estimator = config.algo.estimator or ("per_step" if reward.weights.get("trm") else "grpo")
+    estimate = make_estimator(AlgoConfig(estimator=config.algo.estimator, standardise=config.algo.standardise))
+    scorers = _scorers(config, stored)
+    if reward.weights.get("trm") and not scorers and not any(map(_has_trm_scores, files)):
+        raise InputError("These episodes have no scores for the trm term. Give reward.trm.model=FOLDER, or rules.")
+
+    with RunFolder.create(config, "rescore") as folder:
+        folder.write_config(config)
+        phases: dict[str, list[tuple[Record, Record]]] = {}
+        for file in files:
+            old = list(read_records(file))
+            episodes = list(map(episode_of, old))
+            phase, _, step = file.stem.partition("-")
+            if scorers:
+                annotate(episodes, scorers(phase))
+            new = _rescored(old, episodes, reward, estimate)
+            write_atomically(folder.episodes_file(file.stem), "".join(json.dumps(record) + "\n" for record in new))
+            if any(not episode.failure for episode in episodes):
+                at = int(step) if step.isdigit() else summary.get("steps", 0) * (phase == "final")
+                folder.log(phase, at, measure(episodes, score_all(reward, episodes)))
+                phases.setdefault(phase, []).extend(
+                    _credit(*pair) for pair in zip(old, new, strict=True) if not pair[0]["failure"]
+                )
+        changes = {phase: _changes(pairs) for phase, pairs in phases.items()}
+        kept = {name: summary[name] for name in ("success", "tasks_hash", "steps") if name in summary}
+        folder.write_summary(kept | {"source": str(source), "phases": changes})
+    print_table(
+        ("Phase", "Episodes", "Reward before", "Reward now", "Advantages that change sign"),
+        (
+            [phase, *("-" if value is None else f"{value:.6g}" for value in own.values())]
+            for phase, own in changes.items()
+        ),
+    )
+    logger.info("The episodes are in %s. See them with: toolgym view %s", folder.path, folder.path)
+
+
+def _reward_options(config: RescoreConfig, stored: dict[str, Any]) -> RewardConfig:
+    """The preset that is named, or else the run's own reward with the options that are given."""
+    given = given_options()
+    for name in (name for name in given if name.partition(".")[0] == "env"):
+        raise InputError(f"The episodes stay as they were played, so leave {name}= out.")
+    if "reward" in given or not stored["reward"]["weights"]:
+        return config.reward
+    # The episodes hold the scores of the run's reward model already.
+    options, asked = OmegaConf.create({"reward": stored["reward"] | {"trm": {}}}), OmegaConf.structured(config)
+    for name in (name for name in given if name.startswith("reward.")):
+        OmegaConf.update(options, name, OmegaConf.select(asked, name))
+    return checked(RewardConfig, options.reward)
+
+
+def _scorers(config: RescoreConfig, stored: dict[str, Any]) -> Callable[[str], CallScorer] | None:
+    """What fills the `trm` term in each phase. Rules need the phase's own tasks."""
+    options = config.reward.trm
+    if not options.model:
+        return None
+    if options.model != RULES:
+        from ..rewards.trm.model import ToolCallRewardModel
+
+        model = ToolCallRewardModel.load(options.model, config.device)
+        return lambda phase: model
+    env = checked(EnvConfig, OmegaConf.create(stored["env"]))
+    if "warmup" not in stored:
+        whole = load_suite(env)
+        return lambda phase: partial(score_by_rules, whole, options.target)
+    data = load_data(TrainConfig(env=env, eval=checked(HeldOutConfig, OmegaConf.create(stored["eval"]))))
+    suites = {"train": data.train, "validation": data.validation}
+    return lambda phase: partial(score_by_rules, suites.get(phase, data.test), options.target)
+
+
+def _has_trm_scores(file: Path) -> bool:
+    return any("trm" in step for record in read_records(file) for step in record["steps"])
+
+
+def _rescored(old: Sequence[Record], episodes: Sequence[Episode], reward: Reward, estimate: Estimator) -> list[Record]:
+    new = [record | {"steps": episode.steps} for record, episode in zip(old, episodes, strict=True)]
+    for group in groups_of(new):
+        scores = score_all(reward, list(map(episode_of, group)))
+        for record, score, advantages in zip(group, scores, estimate(scores), strict=True):
+            if score:
+                record |= {"success": episode_of(record).success, "reward": score.total, "score": vars(score)}
+            if len(group) > 1 or "advantages" in record:
+                record["advantages"] = advantages
+    return new
+
+
+def _credit(old: Record, new: Record) -> tuple[Record, Record]:
+    first, second = ({name: record.get(name) for name in ("reward", "advantages")} for record in (old, new))
+    return first, second
+
+
+def _changes(pairs: Sequence[tuple[Record, Record]]) -> dict[str, float | None]:
+    before = [old["reward"] for old, _ in pairs if old["reward"] is not None]
+    steps = [step for old, new in pairs for step in zip(old["advantages"] or (), new["advantages"] or (), strict=False)]
+    return {
+        "episodes": len(pairs),
+        "reward_before": fmean(before) if before else None,
+        "reward": fmean(new["reward"] for _, new in pairs),
+        "sign_changes": sum(first * second < 0 for first, second in steps) if steps else None,
+    }
+
+
+def main() -> None:
+    if len(sys.argv) > 1 and not sys.argv[1].startswith("-") and ("=" not in sys.argv[1] or Path(sys.argv[1]).is_dir()):
+        sys.argv[1] = f"data={json.dumps(Path(sys.argv[1]).as_posix(), ensure_ascii=False)}"
+    launch("rescore", RescoreConfig, rescore)
