@@ -123,13 +123,15 @@ class Chat:
         half = max(1, limit // 2)
         return f"{self.decode(ids[:half])} [... {len(ids) - 2 * half} tokens cut ...] {self.decode(ids[-half:])}"
 
-    def transcript(self, messages: Sequence[Message], tools: Sequence[Schema], listing: Listing = "brief") -> Trace:
-        """A finished conversation as a rollout would have met it. Its assistant messages must be text."""
+    def transcript(
+        self, messages: Sequence[Message], tools: Sequence[Schema], listing: Listing = "brief", start: int = 0
+    ) -> Trace:
+        """A finished conversation as a rollout would have met it. Its replies must be text, and count from `start`."""
         trace = Trace()
         waiting: list[Message] = []
         closed = True
         for index, message in enumerate(messages):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or index < start:
                 waiting.append(message)
                 continue
             if trace.ids:

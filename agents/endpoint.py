@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible API."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import openai
 
 from ..envs import Action, Episode, InputError, Message, ToolEnv
 from ..envs.errors import BackendError
+from ..envs.literals import json_call
 from ..envs.protocols import InlineFormat
 from .listing import describe_tools, with_listing
 from .tool_names import ToolNames
@@ -18,10 +20,16 @@ from .trace import Job, OnFinish, Rollout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# The status is that of any bad request, so only the server's words tell.
+_TOO_LONG = re.compile(r"context[ _](?:length|window|size)|too long|too many tokens|max(?:imum)?[ _]model[ _]len", re.I)
 
 
 class Rejected(BackendError):
     """The server works, but not on this request: it may be too long, or filtered."""
+
+
+class TooLong(Rejected):
+    """The request outgrows the model's context."""
 
 
 class Answer(NamedTuple):
@@ -67,7 +75,9 @@ class Endpoint:
         except openai.APIStatusError as error:
             problem = f"status {error.status_code}: {self._redacted(error.response.text)[:300]}"
             if error.status_code in (400, 413, 422):
-                raise Rejected(f"The endpoint {self.url} answered with {problem}") from None
+                raise (TooLong if _TOO_LONG.search(problem) else Rejected)(
+                    f"The endpoint {self.url} answered with {problem}"
+                ) from None
         except openai.OpenAIError as error:
             problem = self._redacted(str(error))[:300]
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -130,9 +140,15 @@ class EndpointAgent:
         while "stop_reason" not in info:
             if self.native_calls and (more := info.get("tools") or info.get("new_tools")):
                 options["tools"] = [*options.get("tools", ()), *names.offer(more)]
-            written, cut_off, usage = self.endpoint.complete(sent, **options)
+            try:
+                written, cut_off, usage = self.endpoint.complete(sent, **options)
+                usages.append(usage)
+            except TooLong:
+                if not episode.steps:
+                    raise
+                # The model filled its own context, which fails a local one too.
+                written, cut_off = {"role": "assistant", "content": ""}, True
             reply = names.restore(written)
-            usages.append(usage)
             action: Action = reply
             if "tool_calls" not in reply:
                 # What follows the calls, such as a result that the model made up, is dropped.
@@ -142,13 +158,24 @@ class EndpointAgent:
             messages, _, _, _, info = env.truncate() if cut_off else env.step(action)
             episode.messages += [reply, *messages]
             episode.steps.append(info)
-            sent += (
-                [written, *map(names.disguise, messages)]
-                if "tool_calls" in reply
-                else [reply, *_as_user(env, messages)]
-            )
+            if "tool_calls" in reply:
+                sent += [_readable(written), *map(names.disguise, messages)]
+            else:
+                sent += [reply, *_as_user(env, messages)]
         if len(counts := list(filter(None, usages))) == len(usages):
             rollout.tokens = {"sampled": sum(own for _, own in counts), "total": sum(counts[-1])}
+
+
+def _readable(reply: Message) -> Message:
+    """Servers refuse a history with arguments that are not JSON, which would leave the model's fault unscored."""
+
+    def mended(entry: Any) -> Any:
+        function = entry.get("function") if isinstance(entry, dict) else None
+        is_broken = isinstance(function, dict) and json_call(function).syntax_error
+        return entry | {"function": entry["function"] | {"arguments": "{}"}} if is_broken else entry
+
+    calls = reply["tool_calls"]
+    return reply | {"tool_calls": list(map(mended, calls))} if isinstance(calls, list) else reply
 
 
 def _as_user(env: ToolEnv, messages: Sequence[Message]) -> list[Message]:

@@ -7,6 +7,7 @@ from typing import Any
 
 MAX_CHANGES = 32
 MAX_CHARS = 200
+MAX_DEPTH = 64
 _ABSENT = object()
 
 
@@ -17,7 +18,7 @@ def describe_changes(before: Any, after: Any) -> list[dict[str, str | None]]:
 
 def _changes(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[dict[str, str | None]]:
     old, new = _entries(before), _entries(after)
-    if old is None or new is None:
+    if old is None or new is None or len(path) >= MAX_DEPTH:
         yield {"path": "/".join(path), "before": _shown(before), "after": _shown(after)}
         return
     for key in {**old, **new}:
@@ -28,7 +29,7 @@ def _changes(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[dict[st
 
 def _entries(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value):
-        return {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
+        return {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else None

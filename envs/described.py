@@ -17,7 +17,7 @@ _SPELLINGS = {
     "boolean": ("boolean", "bool"),
     "array": ("array", "list", "tuple"),
     "object": ("object", "dict"),
-    "null": ("null",),
+    "null": ("null", "none"),
 }
 _JSON_TYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 _FITTING: dict[str, tuple[type, ...]] = {
@@ -29,6 +29,13 @@ _FITTING: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "null": (type(None),),
 }
+
+
+def by_name(call: Call, keys: Sequence[str]) -> dict[str, Any]:
+    """A surplus or doubled argument goes under its position, so that the call equals no right one."""
+    places = [key if key not in call.keywords else None for key in keys] + [None] * len(call.positional)
+    named = {places[index] or f"_{index + 1}": value for index, value in enumerate(call.positional)}
+    return named | dict(call.keywords)
 
 
 class DescribedTool(Tool):
@@ -44,13 +51,17 @@ class DescribedTool(Tool):
         ):
             raise InputError(f'the parameters of the tool {function["name"]} need "properties"')
         given.pop("optional", None)
-        required = list(given.get("required") or ())
+        if not isinstance(required := given.get("required") or [], list):
+            raise InputError(f'"required" of the tool {function["name"]} must be a list of names')
         parameters: Schema = {"properties": {}, **given, "type": "object", "required": required}
         self.name, self._keys, self._defaults = function["name"], list(parameters["properties"]), {}
         self.schema = {
             "type": "function",
             "function": {"name": self.name, "description": function.get("description") or "", "parameters": parameters},
         }
+
+    def bind(self, call: Call) -> dict[str, Any]:
+        return by_name(call, self._keys)
 
     def _typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for key, value in arguments.items():
@@ -63,12 +74,15 @@ def _json_schema(given: Any) -> Schema:
     """A type that JSON Schema has no word for, such as `any`, is left open."""
     if not isinstance(given, Mapping):
         raise InputError(f"a parameter's schema must be an object, not {str(given)[:60]!r}")
-    schema = dict(given)
-    if isinstance(spelled := schema.get("type"), str):
-        del schema["type"]
-        if known := _JSON_TYPES.get(re.split(r"\W", spelled.strip().lower())[0]):
-            schema = {"type": known} | schema
-    if isinstance(schema.get("properties"), Mapping):
+    schema = {key: value for key, value in given.items() if value is not None or key == "default"}
+    if spelled := schema.pop("type", None):
+        words = spelled if isinstance(spelled, list) else [spelled]
+        kinds = [_JSON_TYPES.get(re.split(r"\W", str(word).strip().lower())[0]) for word in words]
+        if all(kinds):
+            schema = {"type": kinds if isinstance(spelled, list) else kinds[0]} | schema
+    if "properties" in schema:
+        if not isinstance(schema["properties"], Mapping):
+            raise InputError('"properties" must map each name to its schema')
         schema["properties"] = {key: _json_schema(own) for key, own in schema["properties"].items() if own is not None}
     if isinstance(schema.get("items"), Mapping) or schema.get("type") == "array":
         schema["items"] = _json_schema(schema["items"]) if isinstance(schema.get("items"), Mapping) else {}
@@ -109,7 +123,3 @@ class DescribedEnv(ToolEnv):
             if error.kind == "syntax" or call_key(record) not in self._expected_calls:
                 record["error"], record["output"] = error.kind, f"Error: {error}"
         return record
-
-    @staticmethod
-    def _is_undecodable(calls: Sequence[CallRecord]) -> bool:
-        return any(call["error"] == "syntax" for call in calls)

@@ -60,7 +60,7 @@ def shortfall(world: World, expected: Expectation, unread: Counter[Hashable]) ->
 def _facts(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """That an entry exists is a fact apart from its value. An item of a list is one fact, wherever it stands."""
     if dataclasses.is_dataclass(value):
-        value = {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
+        value = {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
     yield place, isinstance(value, Mapping)
     if isinstance(value, Mapping):
         for key, item in value.items():

@@ -75,5 +75,11 @@ class Episode:
         return bool(self.steps and self.steps[-1].get("success"))
 
     @property
+    def start(self) -> int:
+        """The index of the first request's message. A task may bring a history, with replies of its own, before it."""
+        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return (replies[-len(self.steps)] if self.steps else len(self.messages)) - 1
+
+    @property
     def calls(self) -> list[CallRecord]:
         return [call for step in self.steps for call in step["calls"]]

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..envs import InputError
+from ..envs.bfcl.categories import category_of, family_of
 from ..envs.errors import unknown
 from .command import as_command
+from .config import EnvOptions
 from .display import console, print_table, printable
 from .paired import paired_difference
 from .records import Record, episode_of
@@ -42,19 +44,24 @@ def compare(a: Sequence[Result], b: Sequence[Result], metric: str = "success", s
     first, second = values[: len(a)], values[len(a) :]
 
     def figures(columns: Sequence[int]) -> dict[str, Any]:
-        found = paired_difference(first[:, columns], second[:, columns], seed=seed, same_seeds=same_seeds)
+        families = [family_of(tasks[column]) for column in columns]
+        found = paired_difference(
+            first[:, columns], second[:, columns], seed=seed, same_seeds=same_seeds, families=families
+        )
         return {"tasks": len(columns), **dataclasses.asdict(found)}
 
     sets: dict[str, list[int]] = {}
-    for column, task_id in enumerate(tasks if runs[0].config["env"].get("parts") else ()):
-        sets.setdefault(task_id.partition("/")[0], []).append(column)
+    env = runs[0].config["env"]
+    for column, task_id in enumerate(tasks):
+        if env.get("parts") or EnvOptions(env["id"], category=env.get("category")).is_bfcl:
+            sets.setdefault(task_id.partition("/")[0] if env.get("parts") else category_of(task_id), []).append(column)
     # A task counts as solved by a side if it is in most of its episodes.
     change = (second.mean(0) > 0.5) * 1 - (first.mean(0) > 0.5) if metric == "success" else np.zeros(len(tasks))
     return {
         "metric": metric,
         "seeds_paired": same_seeds,
         **figures(range(len(tasks))),
-        "sets": {name: figures(columns) for name, columns in sets.items()},
+        "sets": {name: figures(columns) for name, columns in sets.items() if len(sets) > 1},
         "gained": [tasks[column] for column in np.flatnonzero(change > 0)],
         "lost": [tasks[column] for column in np.flatnonzero(change < 0)],
         "left_out": sorted(tables[0].keys() - set(tasks)),

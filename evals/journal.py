@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..agents.trace import Job, Rollout
+from ..envs import InputError
 from .build import Suite
 from .display import progress
 from .metrics import Outage
@@ -21,6 +22,8 @@ def play_missing(file: Path, runner: Runner, suite: Suite, jobs: Sequence[Job], 
     mend(file)
     stored = {record.get("job", number): record for number, record in enumerate(read_records(file))}
     rollouts = {number: rollout_of(record) for number, record in stored.items() if not record["failure"]}
+    if any(number >= len(jobs) or record["task_id"] != jobs[number].task_id for number, record in stored.items()):
+        raise InputError(f"{file} holds other episodes than this evaluation's. Choose another out=.")
     waiting = [number for number in range(len(jobs)) if number not in rollouts]
     if rollouts:
         logger.info("%d of %d episodes are done already.", len(rollouts), len(jobs))

@@ -1,5 +1,6 @@
 """The difference between two sides that met the same tasks, each over one or several seeds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,22 +20,31 @@ class Difference:
 
 
 def paired_difference(
-    a: Values, b: Values, draws: int = 10_000, seed: int = 0, *, same_seeds: bool = False
+    a: Values,
+    b: Values,
+    draws: int = 10_000,
+    seed: int = 0,
+    *,
+    same_seeds: bool = False,
+    families: Sequence[str] | None = None,
 ) -> Difference:
     """Each side has a row for each seed and a column for each task. With `same_seeds`, the rows are paired too.
 
     The 95% interval is a bootstrap over tasks. The two-sided p-value is from swapping the sides of random tasks, a tie
-    counting half. The noise between seeds is added to the draws of both.
+    counting half. The noise between seeds is added to the draws of both. A family's tasks are drawn as one.
     """
     rng = np.random.default_rng(seed)
     by_task = b.mean(0) - a.mean(0)
     observed, size = float(by_task.mean()), len(by_task)
-    # Tasks with equal differences are drawn together, so that a draw costs little however many there are.
-    values, counts = np.unique(by_task.round(12), return_counts=True)
+    family = np.unique(families or np.arange(size), return_inverse=True)[1]
+    # Families with equal differences are counted together, so that a draw costs little however many there are.
+    table = np.stack([np.bincount(family, by_task).round(12), np.bincount(family)])
+    (values, sizes), counts = np.unique(table, axis=1, return_counts=True)
     resampled, swapped = [], []
     for start in range(0, draws, _DRAWS_AT_ONCE):
         batch = min(_DRAWS_AT_ONCE, draws - start)
-        resampled.append(rng.multinomial(size, counts / size, batch) @ values / size)
+        drawn = rng.multinomial(counts.sum(), counts / counts.sum(), batch)
+        resampled.append(drawn @ values / (drawn @ sizes))
         swapped.append((2 * rng.binomial(counts, 0.5, (batch, len(counts))) - counts) @ values / size)
     noise = _seed_noise([b - a] if same_seeds else [a, b], draws, rng)
     low, high = np.quantile(np.concatenate(resampled) + noise, [0.025, 0.975])

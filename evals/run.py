@@ -29,9 +29,18 @@ logger = logging.getLogger("toolgym.evals")
 
 
 def evaluate(config: EvalConfig) -> None:
-    if config.resume:
+    if (
+        config.resume
+        and config.out
+        and Path(config.out).expanduser().resolve() != Path(config.resume).expanduser().resolve()
+    ):
+        raise InputError("A resumed evaluation stays in its folder: leave out= out.")
+    if config.resume and all(name.startswith((*FREE, "out")) for name in given_options()):
         config = _resumed(config, Path(config.resume).expanduser())
     else:
+        if config.resume:  # The first command is repeated, and is held to the folder's options.
+            read_config(Path(config.resume).expanduser())
+            config.out, config.resume = config.resume, None
         if not (config.out and (Path(config.out).expanduser() / "inputs.json").exists()):
             refuse_if_used(config.out)
         settle_benchmarks(config, given_options())
@@ -46,8 +55,7 @@ def evaluate(config: EvalConfig) -> None:
     scorer = load_scorer(config, suite) if config.reward.trm.model else None
     jobs = evaluation_jobs(task_ids, config.seed, config.samples * config.best_of)
 
-    with RunFolder.continued(config, "eval", FREE) as folder:
-        folder.pin(hashes | {"model_hash": player.get("model_revision", "")})
+    with RunFolder.continued(config, "eval", FREE, hashes | {"model_hash": player.get("model_revision", "")}) as folder:
         logger.info("Run folder: %s. If it is stopped, go on with resume=%s", folder.path, folder.path)
         name = "candidates" if config.best_of > 1 else "eval"
         rollouts = play_missing(folder.episodes_file(name), runner, suite, jobs, config.temperature)
@@ -78,10 +86,6 @@ def _resumed(given: EvalConfig, folder: Path) -> EvalConfig:
         raise InputError(f"{folder} does not hold an evaluation.")
     options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
     for name in given_options():
-        if not name.startswith(FREE):
-            raise InputError(
-                f"resume= takes the folder's own options, so leave {name}= out. Free: {', '.join(FREE[1:])}."
-            )
         OmegaConf.update(options, name, OmegaConf.select(asked, name))
     return dataclasses.replace(checked(EvalConfig, options), resume=None, out=str(folder))
 

@@ -51,13 +51,13 @@ def read_config(folder: Path) -> Any:
     return stored
 
 
-def _differences(stored: Any, wanted: Any, free: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The stored options that have another value now. One that is newer than the folder must be unset."""
-    for key in (key for key in {**stored, **wanted} if prefix + key not in free):
-        old, new = stored.get(key), wanted.get(key)
+def _differences(stored: Any, wanted: Any, defaults: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The stored options that have another value now. One that is newer than the folder had its default."""
+    for key in {**stored, **wanted}:
+        old, new = stored.get(key, defaults.get(key)), wanted.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            yield from _differences(old, new, free, f"{prefix}{key}.")
-        elif old != new and (key in stored or (prefix and new)):
+            yield from _differences(old, new, defaults.get(key, {}), f"{prefix}{key}.")
+        elif old != new:
             yield prefix + key, old
 
 
@@ -93,18 +93,23 @@ class RunFolder:
         raise InputError(f"Another run has just taken {config.out}.")
 
     @classmethod
-    def continued(cls, config: CommandConfig, kind: str, free: Collection[str] = ()) -> Self:
+    def continued(
+        cls, config: CommandConfig, kind: str, free: Collection[str] = (), inputs: Mapping[str, str] | None = None
+    ) -> Self:
         """The folder that the same command began, or else a new one. The options in `free` may have changed."""
         path = Path(config.out or "").expanduser()
         if config.out and (path / "config.yaml").exists():
             stored = read_config(path)
             if stored.keys() - {field.name for field in dataclasses.fields(config)}:
                 refuse_if_used(config.out)
-            for name, old in _differences(stored, dataclasses.asdict(config), ("out", *free)):
-                raise Changed(f"{path} is not empty, and began with {name}={old}. Repeat that, or change out=.")
+            for name, old in _differences(stored, dataclasses.asdict(config), dataclasses.asdict(type(config)())):
+                if not f"{name}.".startswith(tuple(f"{own}." for own in ("out", *free))):
+                    raise Changed(f"{path} is not empty, and began with {name}={old}. Repeat that, or change out=.")
             folder = cls(path)
         else:
             folder = cls.create(config, kind)
+        if inputs is not None:
+            folder.pin(inputs)
         folder.write_config(config)
         return folder
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..envs import InputError
 from ..envs.bfcl.categories import MULTI_TURN, SINGLE_TURN
 from ..envs.errors import unknown
-from .config import EnvConfig, EnvOptions, EvalConfig, PartConfig
+from .config import EnvConfig, EnvOptions, EvalConfig, PartConfig, SamplingConfig
 from .run_folder import read_config
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ SUITES = {
 }
 # Limits that suit training would cut replies and results short, and lower the score.
 _ROOMY = {"max_new_tokens": 4096, "max_result_tokens": 131_072, "max_episode_tokens": 131_072}
-_SHARED = ("corpus", "retriever", "sandbox", "version", "options")
+_SHARED = ("corpus", "retriever", "sandbox", "version", "columns", "options")
 
 
 def settle_benchmarks(config: EvalConfig, given: Collection[str]) -> None:
@@ -61,7 +61,7 @@ def settle_benchmarks(config: EvalConfig, given: Collection[str]) -> None:
     parts: list[EnvOptions] = [*config.env.parts.values()] or [config.env]
     if config.suite or any(own.is_bfcl or (own.id == "ToolCall-v0" and own.tasks) for own in parts):
         for name, limit in _ROOMY.items():
-            if f"sampling.{name}" not in given:
+            if f"sampling.{name}" not in given and getattr(config.sampling, name) == getattr(SamplingConfig, name):
                 setattr(config.sampling, name, limit)
     if not config.env.split and (seen := _trained_ids(config.model) & {own.id for own in parts if own.is_bfcl}):
         logger.warning("This model was trained on BFCL's tasks, so it meets only the test split of them.")

@@ -29,7 +29,7 @@ def figures(rollouts: Sequence[Rollout], scores: Sequence[Score | None]) -> Figu
     counted = [rollout.tokens for rollout in rollouts if rollout.tokens]
     tokens = {f"tokens/{name}": fmean(own[name] for own in counted) for name in ("sampled", "total") if counted}
     found = measure([rollout.episode for rollout in rollouts], scores)
-    return found | rates(list(tasks.values())) | tokens | {"tasks": len(tasks)}
+    return found | rates(list(tasks.values()), list(map(categories.family_of, tasks))) | tokens | {"tasks": len(tasks)}
 
 
 def summarise(config: EvalConfig, suite: Suite, rollouts: Sequence[Rollout], scores: Sequence[Score | None]) -> Figures:

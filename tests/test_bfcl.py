@@ -266,14 +266,22 @@ def test_the_form_of_replies_is_detected_or_asked_for():
     assert [detect(own) for own in (["No.", []], [tagged, "No."], ["[f()]"], ["No."])] == [
         *("native", "hermes", "python", "python")
     ]
-    for replies in ([tagged, "[f()]"], ["<function=f>"]):
+    for replies in ([tagged, "[f()]"], ["<function=f>"], ["[f()]", '[{"name": "f", "arguments": {}}]']):
         with pytest.raises(InputError, match="--format"):
             detect(replies)
 
 
+def test_llamas_replies_are_read_as_its_handler_reads_them():
+    call = '{"name": "f", "parameters": {"a": 1}}'
+    replies = (f"<|python_tag|>{call}; {call}", f"[{call}]", f"Sure:\n{call}")
+    assert [len(decode(reply, "llama3")) for reply in replies] == [2, 1, 0] and detect(replies[:2]) == "llama3"
+
+
 def test_a_partial_file_is_graded_and_a_wrong_one_is_refused(tmp_path, capsys):
     right = {"id": "simple_python_1", "result": [{"math_factorial": '{"number": 5}'}]}
-    file = write_lines(tmp_path / "BFCL_v4_simple_python_result.json", right, {"id": "simple_python_2", "result": None})
+    file = write_lines(
+        tmp_path / "BFCL_v4_simple_python_result.json", right, {"id": "simple_python_2", "result": [{"a.b": "{}"}]}
+    )
     found = printed_json(capsys, "score", file)
     assert found["verdicts"] == {"simple_python_1": True, "simple_python_2": False}
     assert (found["accuracy"], found["categories"]["simple_python"]["missing"]) == (0.5, 398)

@@ -12,6 +12,7 @@ from runs import lines, printed_json, refused, summary, toolgym
 from scipy.stats import binomtest
 
 from toolgym.agents.tool_names import ToolNames
+from toolgym.envs.bfcl.categories import MULTI_TURN, family_of
 from toolgym.evals.paired import paired_difference
 from toolgym.evals.rates import interval, rates
 
@@ -73,7 +74,12 @@ def test_failures_are_counted_apart_and_only_they_are_played_again(evaluate, ser
     toolgym("eval", "resume=run", "endpoint.concurrency=1")
     assert summary("run") == second and len(server.requests) == 4
     assert len(lines(tmp_path / "run/episodes/eval.jsonl")) == 10 and len(lines(tmp_path / "run/metrics.jsonl")) == 1
-    assert "leave seed= out" in refused(capsys, "eval", "resume=run", "seed=1")
+    assert evaluate("run", lambda n: False, "resume=run") == second
+    assert "began with seed=0" in refused(capsys, "eval", "resume=run", "seed=1", "agent=reference")
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("samples: 1\n", ""))
+    with pytest.raises(SystemExit):
+        evaluate("run", lambda n: True, "samples=2")
     with pytest.raises(SystemExit):
         evaluate("run", lambda n: True, "temperature=0.5")
     assert "began with temperature=0" in capsys.readouterr().err
@@ -93,6 +99,35 @@ def test_a_dead_server_stops_a_long_evaluation_early(server, capsys):
     server.answer = lambda request: (500, {})
     assert "100 episodes in a row" in refused(capsys, "eval", "env=toolcall", "endpoint.retries=0", *server.options)
     assert len(server.requests) < 400
+
+
+def test_a_fault_of_the_model_is_scored_even_if_the_server_would_refuse_its_history(server):
+    def answer(request):
+        if any(
+            call["function"]["arguments"] == "{" for own in request["messages"] for call in own.get("tool_calls", ())
+        ):
+            return 400, {"error": "Expecting property name"}
+        if len(request["messages"]) > 5:
+            return 400, {"error": "This model's maximum context length is 9 tokens."}
+        return completion(tool_calls=[{"id": "c", "function": {"name": "cd", "arguments": "{"}}])
+
+    server.answer = answer
+    toolgym("eval", "limit=2", "out=run", *server.options)
+    assert [summary("run")[name] for name in ("failures", "success", "stops/max_tokens", "errors/syntax")] == [
+        0,
+        0,
+        1,
+        2,
+    ]
+
+
+def test_variants_that_always_agree_count_as_one_task():
+    a, b = np.random.default_rng(0).integers(2, size=(2, 1, 40)) * 1.0
+    families = [family_of(f"{category}_{number}") for category in MULTI_TURN for number in range(40)]
+    alone, together = paired_difference(a, b), paired_difference(np.tile(a, 4), np.tile(b, 4), families=families)
+    assert together == alone
+    tasks = [[bool(value)] for value in a[0]]
+    assert interval(tasks * 4, families) == pytest.approx(interval(tasks))
 
 
 def test_a_changed_model_cannot_finish_an_evaluation(model_folder, tmp_path, capsys):
@@ -179,10 +214,10 @@ def test_a_model_that_trained_on_bfcl_meets_only_its_test_split(tmp_path):
     short = ["env=toolcall", "env.category=live_parallel", "sampling.max_new_tokens=2"]
     sizes = ["steps=1", "warmup.episodes=2", "algo.tasks_per_step=1", "algo.group_size=2"]
     toolgym("train", "model=base", *short, *sizes, "out=run")
-    for model, count in (("base", 16), ("run/model", 4)):
-        toolgym("eval", f"model={model}", *short, f"out=eval{count}")
-        assert summary(f"eval{count}")["tasks"] == count
-    assert summary("eval4")["tasks_hash"] == summary("run")["tasks_hash"]
+    toolgym("eval", "model=base", *short, "out=whole")
+    toolgym("eval", "model=run/model", *short, "out=held")
+    assert summary("held")["tasks"] < summary("whole")["tasks"] == 16
+    assert summary("held")["tasks_hash"] == summary("run")["tasks_hash"]
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_common_spellings_of_a_call_are_read(name, text):
         ("python", "[mkdir(dir_name=pwd())]"),
         ("python", "[mkdir(dir_name='a' + 'b')]"),
         ("python", "[mkdir(**{'dir_name': 'a'})]"),
-        ("python", "[os.mkdir('a')]"),
+        ("python", "[os.getcwd().upper()]"),
         ("python", "[mkdir(dir_name={'a'})]"),
         ("python", "[mkdir(dir_name='\\ud800')]"),
         ("python", "[mkdir(dir_name='a', dir_name='b')]"),

@@ -13,6 +13,7 @@ from toolgym.envs.bfcl import single_turn
 from toolgym.envs.toolcall import ToolCallEnv
 from toolgym.rewards import PRESETS
 from toolgym.rewards.trm import label_by_rules
+from toolgym.rewards.trm.judge import request_for
 
 AREA = {"name": "area", "parameters": {"properties": {"side": {"type": "float"}}, "required": ["side"]}}
 PROMPT = "Tools:\n1. Name: Get Area\nDescription: Of a square.\nParameters: {'side': {'type': 'int'}}"
@@ -47,6 +48,7 @@ def test_generated_references_pass_and_other_replies_do_not(call_format):
         ("[area(3), area(side=2.0)]", True, [None, None]),
         ("[area(2), area(2), area(3)]", False, [None] * 3),
         ("[area('2'), area(True), area(), size(2)]", False, ["type", "type", "keys", "name"]),
+        ("[area(2, 9), area(7, side=3)]", False, ["keys", "keys"]),
         ("[area(2), area(3), area(x)]", False, [None, None, "syntax"]),
     ],
 )
@@ -78,7 +80,7 @@ def test_any_answer_that_bfcl_accepts_earns_the_whole_reward():
 
 def test_a_value_of_the_wrong_shape_fails_and_never_raises():
     for task in ToolCallEnv(category="live_simple").tasks:
-        for odd in ([None], {"k": 1}, None):
+        for odd in ([None], {"k": 1}, None, 10**400):
             calls = [
                 {"name": c.name, "arguments": dict.fromkeys([*c.keywords, "k"], odd)} for c in task.turns[0].reference
             ]
@@ -88,10 +90,25 @@ def test_a_value_of_the_wrong_shape_fails_and_never_raises():
 def test_relevance_asks_only_whether_a_call_can_be_decoded():
     env = ToolCallEnv(category="live", call_format="python")
     verdicts = {
-        task_id: [play(env, task_id, [action]).success for action in ("No.", "[f(", "[f()]")]
+        task_id: [play(env, task_id, [action]).success for action in ("No.", "[f(", "[f()]", "[f(), g(x)]")]
         for task_id in ("live_irrelevance_0-0-0", "live_relevance_0-0-0")
     }
-    assert list(verdicts.values()) == [[True, True, False], [False, False, True]]
+    assert list(verdicts.values()) == [[True, True, False, False], [False, False, True, True]]
+
+
+def test_no_request_is_on_two_sides_of_the_split():
+    sides = [ToolCallEnv(category="single_turn", split=split).tasks for split in ("train", "validation", "test")]
+    requests = [{task.turns[0].user for task in side} for side in sides]
+    assert sum(map(len, requests)) == len(set.union(*requests)) and sum(map(len, sides)) == 3491
+    assert len({task.setup["category"] for task in sides[2]}) == 11
+
+
+def test_a_tasks_own_history_is_neither_trained_on_nor_taken_for_a_step():
+    env, chat = ToolCallEnv(category="live_irrelevance", call_format="python"), Chat(tiny_tokenizer())
+    episode = play(env, "live_irrelevance_125-11-0", ["[f()]"])
+    assert episode.start > 2 and episode.messages[episode.start]["content"] == env.task.turns[0].user
+    assert len(chat.transcript(episode.messages, episode.tools, "full", episode.start).spans) == 1
+    assert json.loads(request_for(episode)[1]["content"])["conversation"][-1]["call"] == 1
 
 
 def test_api_bank_passes_if_any_call_is_the_first_gold_one():
@@ -153,6 +170,8 @@ def test_the_real_files_load_whole_and_their_references_pass(data, file, count, 
         (own("area('2')"), "wrong type"),
         (own() | {"tools": ["area"]}, "a tool is a JSON schema"),
         (own() | {"tools": [{"name": "f", "parameters": {"side": {"type": "int"}}}]}, 'need "properties"'),
+        (own() | {"tools": [{"name": "f", "parameters": {"properties": ["side"]}}]}, "must map each name"),
+        (own() | {"tools": [{"name": "f", "parameters": {"required": True}}]}, "must be a list of names"),
         (own() | {"turns": own()["turns"] * 2}, "one turn"),
         ({"question": [], "function": []}, "give its category"),
         ({"system": "Help.", "user": "Go.", "answer": GOLD}, "lists no tools"),

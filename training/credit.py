@@ -1,6 +1,7 @@
 """From the options to the rule that turns rewards into advantages."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 from ..envs import InputError
@@ -42,8 +43,12 @@ def check_options(config: TrainConfig) -> None:
             raise InputError(f"algo.{name} is for algo=ppo.")
     if algo.group_size == 1:
         raise InputError("GRPO compares the episodes of a group, so algo.group_size must be at least 2.")
-    algo.estimator = algo.estimator or ("per_step" if alpha else "grpo")
+    algo.estimator = algo.estimator or default_estimator(config.reward.weights)
     make_estimator(algo)
+
+
+def default_estimator(weights: Mapping[str, float | None]) -> str:
+    return "per_step" if weights.get("trm") else "grpo"
 
 
 def make_estimator(algo: AlgoConfig) -> Estimator:

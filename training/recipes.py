@@ -22,6 +22,8 @@ class Recipe:
     warmup_lr: float
     critic_lr: float
     trm_tasks: int  # For a reward model that the run builds.
+    ppo_steps: int | None = None
+    trm_steps: int | None = None
     temperature: float = 1.0
     trm_temperature: float | None = None  # For that model's episodes, if not the policy's own.
     contested_only: bool = False
@@ -36,12 +38,19 @@ ON_CPU = Recipe(
     12, 12, 4, 3, 3e-5, warmup_episodes=256, warmup_batch_size=2, warmup_lr=2e-4, critic_lr=1e-4, trm_tasks=160
 )
 # At temperature 1, nineteen in twenty searches are useful, which leaves a reward model nothing to tell apart.
-_SEARCH = replace(ON_CPU, steps=36, warmup_episodes=24, trm_temperature=1.5)
+# PPO and a reward model train on every group, so their steps cost over twice as much.
+_SEARCH = replace(ON_CPU, steps=36, ppo_steps=18, trm_steps=18, warmup_episodes=24, trm_temperature=1.5)
 _PYTHON = replace(ON_CPU, steps=18, warmup_episodes=40)
 _ON_CPU_BY_ENV = {"ToolSearch-v0": _SEARCH, "ToolPython-v0": _PYTHON}
 _EASY_ON_CPU = {
     "ToolFilesystem-v0": replace(
-        ON_CPU, tasks_per_step=20, groups_per_update=2, temperature=0.8, contested_only=True, reply_tokens=64
+        ON_CPU,
+        ppo_steps=32,
+        tasks_per_step=20,
+        groups_per_update=2,
+        temperature=0.8,
+        contested_only=True,
+        reply_tokens=64,
     ),
     "ToolSearch-v0": replace(_SEARCH, reply_tokens=48),
     "ToolPython-v0": replace(
@@ -65,12 +74,16 @@ def reply_tokens(config: TrainConfig, chat: Chat) -> int | None:
 def fill_in(config: TrainConfig, hardware: Hardware) -> None:
     recipe, algo, warmup = recipe_for(config), config.algo, config.warmup
     config.learner.micro_batch_tokens = config.learner.micro_batch_tokens or hardware.micro_batch_tokens
-    config.steps = recipe.steps if config.steps is None else config.steps
+    own_steps = (
+        recipe.ppo_steps if algo.name == "ppo" else recipe.trm_steps if config.reward.weights.get("trm") else None
+    )
+    steps = own_steps or recipe.steps
+    config.steps = steps if config.steps is None else config.steps
     algo.tasks_per_step = algo.tasks_per_step or recipe.tasks_per_step
     algo.group_size = algo.group_size or recipe.group_size
     algo.groups_per_update = algo.groups_per_update or recipe.groups_per_update
     # A short run is the start of a default one, so that extending it gives the same result.
-    algo.decay_steps = algo.decay_steps or max(config.steps, recipe.steps)
+    algo.decay_steps = algo.decay_steps or max(config.steps, steps, recipe.steps)
     algo.lr = recipe.lr if algo.lr is None else algo.lr
     algo.temperature = algo.temperature or recipe.temperature
     if algo.contested_only is None:

@@ -26,7 +26,7 @@ from ..evals.scorers import score_by_rules
 from ..rewards import Reward
 from ..rewards.trm import CallScorer, annotate
 from .config import AlgoConfig, HeldOutConfig, TrainConfig
-from .credit import ALPHA, make_estimator
+from .credit import ALPHA, default_estimator, make_estimator
 from .data import load_data
 from .estimators import Estimator
 
@@ -60,7 +60,7 @@ def rescore(config: RescoreConfig) -> None:
     config.seed, config.env, config.reward = stored["seed"], stored["env"], _reward_options(config, stored)
     sample = (record["steps"] for record in read_records(files[-1]) if not record["failure"])
     reward = reward_for(config.reward, sample, ALPHA["grpo"])
-    config.algo.estimator = config.algo.estimator or ("per_step" if reward.weights.get("trm") else "grpo")
+    _inherit_credit(config, stored)
     estimate = make_estimator(AlgoConfig(estimator=config.algo.estimator, standardise=config.algo.standardise))
     scorers = _scorers(config, stored)
     if reward.weights.get("trm") and not scorers and not any(map(_has_trm_scores, files)):
@@ -85,7 +85,8 @@ def rescore(config: RescoreConfig) -> None:
                 )
         changes = {phase: _changes(pairs) for phase, pairs in phases.items()}
         kept = {name: summary[name] for name in ("success", "tasks_hash", "steps") if name in summary}
-        folder.write_summary(kept | {"source": str(source), "phases": changes})
+        if summary:  # Without one, the copy is as unfinished as its source.
+            folder.write_summary(kept | {"source": str(source), "phases": changes})
     print_table(
         ("Phase", "Episodes", "Reward before", "Reward now", "Advantages that change sign"),
         (
@@ -108,6 +109,16 @@ def _reward_options(config: RescoreConfig, stored: dict[str, Any]) -> RewardConf
     for name in (name for name in given if name.startswith("reward.")):
         OmegaConf.update(options, name, OmegaConf.select(asked, name))
     return checked(RewardConfig, options.reward)
+
+
+def _inherit_credit(config: RescoreConfig, stored: dict[str, Any]) -> None:
+    """The run's own estimator, unless that was only the default for its reward."""
+    own = stored.get("algo", {})
+    was_default = own.get("estimator") == default_estimator(stored["reward"]["weights"])
+    inherited = None if was_default else own.get("estimator")
+    config.algo.estimator = config.algo.estimator or inherited or default_estimator(config.reward.weights)
+    if "algo.standardise" not in given_options():
+        config.algo.standardise = own.get("standardise", True)
 
 
 def _scorers(config: RescoreConfig, stored: dict[str, Any]) -> Callable[[str], CallScorer] | None:

@@ -41,7 +41,7 @@ class Warmup:
             episode = play_reference(env, task_id, demonstrate=True)
         limit = self._config.sampling.max_result_tokens
         messages = self._chat.shorten_results(episode.messages, limit)
-        return self._chat.transcript(messages, episode.tools, env.tool_listing)
+        return self._chat.transcript(messages, episode.tools, env.tool_listing, episode.start)
 
     def _draw(self, start: int, count: int) -> list[Trace]:
         seed = f"{self._config.seed}/warmup"

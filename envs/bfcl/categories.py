@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ..errors import InputError, unknown
+from ..types import Task
 
 MULTI_TURN = ("multi_turn_base", "multi_turn_miss_func", "multi_turn_miss_param", "multi_turn_long_context")
 NON_LIVE = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
@@ -39,15 +40,28 @@ def file_name(category: str, version: str) -> str:
     return "simple" if (category, version) == ("simple_python", "v3") else category
 
 
-def in_split(entries: Sequence[str], split: str | None) -> set[str]:
-    """Of one category's ids, a fifth for `test`, a tenth for `validation` and the rest for `train`.
+def family_of(task_id: str) -> str:
+    """The four variants of a multi-turn task are one family. Any other task is its own."""
+    own = task_id.rpartition("/")[2]
+    return own.rpartition("_")[2] + "/multi_turn" if category_of(own) in MULTI_TURN else task_id
 
-    Only the number in an id counts, so the four variants of a multi-turn task are on one side, in both releases.
+
+def in_split(tasks: Sequence[Task], split: str | None) -> list[Task]:
+    """Of one category's tasks, a fifth for `test`, a tenth for `validation` and the rest for `train`.
+
+    Tasks that are alike stay on one side, in both releases: a family, or single turns with the same request.
     """
     if (split := split or "all") not in _SHARES:
         raise unknown("split", split, _SHARES)
-    ranked = sorted(entries, key=lambda task_id: hashlib.sha256(task_id.rpartition("_")[2].encode()).digest())
-    return {task_id for rank, task_id in enumerate(ranked) if rank * 10 // len(ranked) in _SHARES[split]}
+
+    def digest(text: str) -> int:
+        return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+    if tasks[0].setup["category"] not in MULTI_TURN:
+        return [task for task in tasks if digest(task.turns[0].user.strip().lower()) % 10 in _SHARES[split]]
+    ranked = sorted((task.id for task in tasks), key=lambda task_id: digest(family_of(task_id)))
+    chosen = {task_id for rank, task_id in enumerate(ranked) if rank * 10 // len(ranked) in _SHARES[split]}
+    return [task for task in tasks if task.id in chosen]
 
 
 def overall(scored: Mapping[str, tuple[float, int]], version: str) -> dict[str, float]:

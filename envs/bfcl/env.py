@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ..described import DescribedEnv
+from ..described import DescribedEnv, by_name
 from ..errors import InputError
 from ..grading import Expectation, order_works
 from ..replies import Reply
@@ -80,8 +80,7 @@ class BFCLEnv(DescribedEnv):
 
     def bind(self, call: Call) -> dict[str, Any]:
         method = self._methods.get(call.name)
-        given = method.defaults | dict(zip(method.keys, call.positional, strict=False)) if method else {}
-        return copy.deepcopy(given | dict(call.keywords))
+        return copy.deepcopy(method.defaults | by_name(call, method.keys) if method else dict(call.keywords))
 
     def run_call(self, call: Call) -> CallRecord:
         """As in BFCL, the back end gets every call that names one of its methods, whatever the schema says."""
@@ -103,7 +102,7 @@ class BFCLEnv(DescribedEnv):
         return reply
 
     def _ends_turn(self, calls: Sequence[CallRecord]) -> bool:
-        return not calls or self._is_undecodable(calls)
+        return not calls or calls[0]["error"] == "syntax"
 
     def _is_out_of_steps(self, calls: Sequence[CallRecord]) -> bool:
         gave_up = self._turn_steps >= MAX_STEPS_IN_A_TURN and not self._ends_turn(calls)

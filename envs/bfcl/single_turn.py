@@ -4,8 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..types import Task
+from ..types import CallRecord, Task
 from .release import MODEL, release
+
+
+def decoded(calls: Sequence[CallRecord], any_call_counts: bool) -> list[CallRecord]:
+    """One malformed call spoils a reply. But it cannot hide the others where the question is whether any was made."""
+    whole = [call for call in calls if call["error"] != "syntax"]
+    return whole if any_call_counts or len(whole) == len(calls) else []
 
 
 def passes(task: Task, calls: Sequence[Mapping[str, Any]]) -> bool:
@@ -20,6 +26,6 @@ def passes(task: Task, calls: Sequence[Mapping[str, Any]]) -> bool:
         verdict = checker.ast_checker(
             setup["functions"], written, setup["accepted"], language, setup["category"], MODEL
         )
-    except (AttributeError, TypeError):  # It trips over some values of the wrong shape, such as text for an object.
+    except (AttributeError, TypeError, ArithmeticError):  # It trips over some wrong values, such as text for an object.
         return False
     return bool(verdict["valid"])

@@ -16,10 +16,7 @@ from .release import release
 
 def load_tasks(categories: Sequence[str], version: str, split: str | None) -> TaskList:
     """The categories take turns, so that the first tasks hold some of each."""
-    parts = []
-    for tasks in (tasks_of(category, version) for category in categories):
-        chosen = in_split([task.id for task in tasks], split)
-        parts.append([task for task in tasks if task.id in chosen])
+    parts = [in_split(tasks_of(category, version), split) for category in categories]
     return TaskList(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*parts))))
 
 

@@ -103,7 +103,7 @@ class ToolCallEnv(DescribedEnv):
         elif rule == "exact":
             passed = bool(calls or reply) and Counter(map(call_key, calls)) == Counter(map(call_key, wanted))
         else:
-            passed = single_turn.passes(self.task, [] if self._is_undecodable(calls) else calls)
+            passed = single_turn.passes(self.task, single_turn.decoded(calls, any_call_counts=rule != "bfcl"))
         if passed and rule in ("bfcl", "some_call"):
             # Every accepted answer is as right as the one that we hold.
             wanted = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]

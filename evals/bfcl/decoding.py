@@ -95,12 +95,18 @@ def _arithmetic(node: ast.expr) -> Any:
     return _OPERATORS[type(node.op)](left, right)
 
 
-def _own_format(name: str) -> Callable[[str], list[Call]]:
-    def read(reply: str) -> list[Call]:
-        calls = get_format(name).parse(reply).calls
-        return [] if any(call.syntax_error for call in calls) else calls
+def _llama3(reply: str) -> list[Call]:
+    """As Llama 3.1's handler: JSON objects with semicolons between them, or one Python literal."""
+    text = reply.replace("<|python_tag|>", "")
+    found = list(map(json.loads, text.split(";"))) if ";" in text else ast.literal_eval(parse_expression(text))
+    return [
+        Call(str(entry["name"]), {**entry["parameters"]}) for entry in ([found] if isinstance(found, dict) else found)
+    ]
 
-    return read
+
+def _toolrl(reply: str) -> list[Call]:
+    calls = get_format("toolrl").parse(reply).calls
+    return [] if any(call.syntax_error for call in calls) else calls
 
 
 _NUMBER = (int, float, complex)
@@ -108,8 +114,8 @@ DECODERS: dict[str, Callable[[Any], list[Call]]] = {
     "native": _native,
     "python": _python,
     "hermes": _hermes,
-    "llama3": _own_format("llama3"),
-    "toolrl": _own_format("toolrl"),
+    "llama3": _llama3,
+    "toolrl": _toolrl,
 }
 
 
@@ -125,17 +131,14 @@ def detect(replies: Sequence[Any]) -> str:
     """A result file does not say which handler wrote it."""
     if any(isinstance(reply, list | dict) for reply in replies):
         return "native"
-    # A tagged call holds a line that reads as Llama's too.
-    forms = ("python", "hermes", "llama3")
-    found = Counter(next((form for form in forms if decode(reply, form)), None) for reply in replies)
-    counts = {form: found[form] for form in forms}
-    best, second, _ = sorted(counts, key=lambda form: -counts[form])
-    if counts[second] > counts[best] / 10:
-        raise InputError(
-            f"{counts[best]} replies read as {best}, and {counts[second]} as {second}. Choose with --format."
-        )
-    if not counts[best] and any(re.search(r'<tool_call>|<function|"name"\s*:', str(reply)) for reply in replies):
-        raise InputError(
-            f"The replies hold calls in a form that is not recognised. Give --format: {', '.join(DECODERS)}."
-        )
+
+    def form_of(reply: Any) -> str | None:
+        unknown = "another form" if re.search(r'<tool_call>|<function|"name"\s*:', str(reply)) else None
+        return next((form for form in ("python", "hermes", "llama3") if decode(reply, form)), unknown)
+
+    counts = Counter(filter(None, map(form_of, replies)))
+    best = max(("python", "hermes", "llama3"), key=counts.__getitem__)
+    if counts.total() - counts[best] > counts[best] / 10:
+        found = ", ".join(f"{count} in {form}" for form, count in counts.items())
+        raise InputError(f"The replies' calls are {found}. Say with --format which count: {', '.join(DECODERS)}.")
     return best

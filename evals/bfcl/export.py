@@ -10,12 +10,14 @@ from typing import Any
 from ...envs import Episode, Info, InputError
 from ...envs.bfcl.categories import LIVE, MULTI_TURN, category_of, file_name
 from ...envs.bfcl.release import version_name
+from ...envs.bfcl.single_turn import decoded
 from ..command import as_command
 from ..config import EnvOptions
 from ..records import episode_of
 from ..results import Result, open_results
 from ..run_folder import write_atomically
 
+EXPORT_MARK = "exported_by"
 logger = logging.getLogger(__name__)
 
 
@@ -36,15 +38,15 @@ def export(result: Result, out: Path, sample: int = 0) -> list[Path]:
         category, version = category_of(task_id), version_name(env["version"])
         group = "multi_turn" if category in MULTI_TURN else "live" if category in LIVE else "non_live"
         file = out / (group * (version == "v4")) / f"BFCL_{version}_{file_name(category, version)}_result.json"
-        replies = _by_turn(episode) if category in MULTI_TURN else _reply(episode.steps[0])
-        rows.setdefault(file, []).append(json.dumps({"id": task_id, "result": replies}) + "\n")
+        replies = _by_turn(episode) if category in MULTI_TURN else _reply(episode.steps[0], "relevance" in category)
+        rows.setdefault(file, []).append(json.dumps({"id": task_id, "result": replies, EXPORT_MARK: "toolgym"}) + "\n")
     if not rows:
         raise InputError(f"{result.name} has no episode of BFCL's tasks{f' as sample {sample}' * bool(sample)}.")
     if failed:
         logger.warning("The infrastructure failed %d episodes, which are left out. Resume the evaluation.", failed)
     texts = {file: "".join(lines) for file, lines in rows.items()}
     try:
-        for file in (file for file, text in texts.items() if file.exists() and file.read_bytes() != text.encode()):
+        for file in (file for file, text in texts.items() if file.exists() and not _is_within(file, text)):
             raise InputError(f"{file} holds other results. Choose another --out.")
         for file, text in texts.items():
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -54,10 +56,12 @@ def export(result: Result, out: Path, sample: int = 0) -> list[Path]:
     return list(rows)
 
 
-def _reply(step: Info) -> list[dict[str, str]]:
-    """One that could not be decoded has no calls."""
-    calls = [] if any(call["error"] == "syntax" for call in step["calls"]) else step["calls"]
-    return [{call["name"]: json.dumps(call["arguments"])} for call in calls]
+def _is_within(file: Path, text: str) -> bool:
+    return set(file.read_bytes().splitlines()) <= set(text.encode().splitlines())
+
+
+def _reply(step: Info, any_call_counts: bool = False) -> list[dict[str, str]]:
+    return [{call["name"]: json.dumps(call["arguments"])} for call in decoded(step["calls"], any_call_counts)]
 
 
 def _by_turn(episode: Episode) -> list[list[Any]]:

@@ -21,20 +21,21 @@ from ...envs.tasks import TaskList
 from ..command import as_command
 from ..display import print_table
 from .decoding import DECODERS, decode, detect
+from .export import EXPORT_MARK
 
-_NOT_GRADED = ("java", "simple_java", "memory", "web_search", "format_sensitivity")
+_NOT_GRADED = ("java", "simple_java", "memory", "web_search", "format_sensitivity", "exec_", "rest", "sql")
 logger = logging.getLogger(__name__)
 
 
-def score(paths: Sequence[Path], version: str | None = None, form: str | None = None) -> dict[str, Any]:
+def score(
+    paths: Sequence[Path], version: str | None = None, form: str | None = None, names: str | None = None
+) -> dict[str, Any]:
     """`accuracy` is None for several categories, since BFCL does not pool them."""
     files = [file for path in paths for file in _result_files(path)]
     version = _version(files, version)
-    results = _read(files, version)
+    results, is_export = _read(files, version)
     form = form or detect([reply for task, result in results for reply in _replies(task, result)])
-    dotted = any(
-        "." in call.name for task, result in results for r in _replies(task, result) for call in decode(r, form)
-    )
+    names = names or ("underscores" if form == "native" and not is_export and _has_underscores(results) else "dots")
     env = BFCLEnv(TaskList(task for task, _ in results))
     verdicts: dict[str, dict[str, bool]] = {}
     for task, result in results:
@@ -42,7 +43,7 @@ def score(paths: Sequence[Path], version: str | None = None, form: str | None = 
             passed = _passes_multi_turn(env, task, result, form)
         else:
             calls = decode(result, form)
-            calls = _with_dots(task, calls) if form == "native" and not dotted else calls
+            calls = _with_dots(task, calls) if names == "underscores" else calls
             passed = single_turn.passes(task, [{"name": call.name, "arguments": call.keywords} for call in calls])
         verdicts.setdefault(task.setup["category"], {})[task.id] = passed
 
@@ -57,6 +58,7 @@ def score(paths: Sequence[Path], version: str | None = None, form: str | None = 
         "accuracy": next(iter(categories.values()))["accuracy"] if len(categories) == 1 else None,
         "version": version,
         "format": form,
+        "names": names,
         "categories": categories,
         "overall": overall(whole, version),
         "verdicts": {task_id: passed for own in verdicts.values() for task_id, passed in own.items()},
@@ -79,7 +81,8 @@ def _version(files: Iterable[Path], given: str | None) -> str:
     return version_name(given or min(named, default=None))
 
 
-def _read(files: Sequence[Path], version: str) -> list[tuple[Task, Any]]:
+def _read(files: Sequence[Path], version: str) -> tuple[list[tuple[Task, Any]], bool]:
+    """Each task with its result, and whether `toolgym export` wrote them."""
     results: list[tuple[Task, Any]] = []
     places: dict[str, Row] = {}
     tasks: dict[str, dict[str, Task]] = {}
@@ -105,7 +108,7 @@ def _read(files: Sequence[Path], version: str) -> list[tuple[Task, Any]]:
         if not results:
             raise InputError(problem)
         logger.warning(problem)
-    return results
+    return results, all(EXPORT_MARK in row.value for row in places.values())
 
 
 def _turns(result: Any) -> list[list[Any]]:
@@ -117,10 +120,25 @@ def _replies(task: Task, result: Any) -> list[Any]:
     return [reply for turn in _turns(result) for reply in turn] if task.setup["category"] in MULTI_TURN else [result]
 
 
+def _underscored(task: Task) -> dict[str, str]:
+    """An API that forbids dots was offered these names in place of the tools' own."""
+    names = (own["name"] for own in task.setup.get("functions", ()))
+    return {name.replace(".", "_"): name for name in names if "." in name}
+
+
+def _has_underscores(results: Sequence[tuple[Task, Any]]) -> bool:
+    lead = 0
+    for task, result in results:
+        if names := _underscored(task):
+            lead += sum((call.name in names) - (call.name in names.values()) for call in decode(result, "native"))
+    return lead > 0
+
+
 def _with_dots(task: Task, calls: Sequence[Call]) -> list[Call]:
-    """An API that forbids dots was offered the tools with underscores in their place."""
-    names = {own["name"].replace(".", "_"): own["name"] for own in task.setup["functions"]}
-    return [replace(call, name=names.get(call.name, call.name)) for call in calls]
+    """A call that has the dots after all names no tool that was offered."""
+    names = _underscored(task)
+    swapped = {own: sent for sent, own in names.items()} | names
+    return [replace(call, name=swapped.get(call.name, call.name)) for call in calls]
 
 
 def _passes_multi_turn(env: BFCLEnv, task: Task, result: Any, form: str) -> bool:
@@ -139,15 +157,16 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path, help="result files, or a folder with one model's")
     parser.add_argument("--version", help="v4 or v3, if the files' names do not tell")
     parser.add_argument("--format", choices=DECODERS, help="how the replies write calls; found from them by default")
+    parser.add_argument("--names", choices=("dots", "underscores"), help="how the model was offered math.factorial")
     parser.add_argument("--json", action="store_true", help="print every verdict too")
     options = parser.parse_args()
     with as_command(keep_stdout=options.json):
-        found = score([path.expanduser() for path in options.results], options.version, options.format)
+        found = score([path.expanduser() for path in options.results], options.version, options.format, options.names)
         if options.json:
             print(json.dumps(found, indent=2))
             return
         print_table(
-            (f"BFCL {found['version']}, {found['format']} calls", "Tasks", "Missing", "Accuracy"),
+            (f"BFCL {found['version']}, {found['format']} calls with {found['names']}", "Tasks", "Missing", "Accuracy"),
             (
                 [name, str(own["tasks"]), str(own["missing"]), f"{own['accuracy']:.2%}"]
                 for name, own in found["categories"].items()

@@ -65,11 +65,12 @@ class Judge:
 
 def request_for(episode: Episode) -> list[Message]:
     steps, events, count = iter(episode.steps), [], 0
-    for message in episode.messages:
+    start = episode.start
+    for index, message in enumerate(episode.messages):
         if message["role"] == "user":
             events.append({"user": message["content"]})
         elif message["role"] == "assistant":
-            calls = next(steps)["calls"]
+            calls = next(steps)["calls"] if index > start else []
             events += [{"assistant": message["content"]}] * (not calls)
             for call in calls:
                 count += 1

@@ -94,7 +94,7 @@ class ToolCallRewardModel:
 
     def _entries(self, episode: Episode) -> Iterator[tuple[str, list[int]]]:
         # Quoted text holds no line break, so none can pose as another entry.
-        requests = [message["content"] for message in episode.messages if message["role"] == "user"]
+        requests = [message["content"] for message in episode.messages[episode.start :] if message["role"] == "user"]
         end, turn = self._encode("\n"), None
         for step in episode.steps:
             if step["user_turn"] != turn:

@@ -30,8 +30,10 @@ def run(config: CollectConfig) -> None:
 
 def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
     free = ("tasks", "device", "precision", "sampling", "endpoint", "max_failure_rate")
-    with RunFolder.continued(config, "collect", free) as folder, progress("Collecting", config.tasks) as advance:
-        folder.pin(inputs)
+    with (
+        RunFolder.continued(config, "collect", free, inputs) as folder,
+        progress("Collecting", config.tasks) as advance,
+    ):
         for start in range(0, config.tasks, TASKS_PER_FILE):
             drawn = suite.tasks.draw(f"{config.seed}/collect", start, min(TASKS_PER_FILE, config.tasks - start))
             jobs = [

@@ -21,8 +21,8 @@ def run(config: ScoreConfig) -> None:
     model = ToolCallRewardModel.load(config.model, config.device, config.precision)
     model.budget = config.micro_batch_tokens or model.budget
     revision = revision_of(config.model)
-    with RunFolder.continued(config, "scores", ("device", "precision", "micro_batch_tokens", "source")) as folder:
-        folder.pin({"model_hash": revision})
+    free = ("device", "precision", "micro_batch_tokens", "source")
+    with RunFolder.continued(config, "scores", free, {"model_hash": revision}) as folder:
         log = EpisodeLog(folder.path / "scores.jsonl")
         waiting = log.missing([episode for episodes in data.values() for episode in episodes])
         with progress("Scoring", len(waiting)) as advance:

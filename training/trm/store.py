@@ -13,8 +13,9 @@ from ...rewards.trm.labels import key_of
 
 def read_episodes(folder: Path) -> list[Episode]:
     """Those that were played to their end. A training run's held-out episodes are not for learning from."""
-    pattern = "train-*.jsonl" if "algo" in read_config(folder) else "[!.]*.jsonl"
-    files = sorted(folder.glob("episodes/candidates.jsonl")) or sorted(folder.glob(f"episodes/{pattern}"))
+    read_config(folder)
+    patterns = ("candidates", "eval", "collect-*", "train-*")
+    files = next(filter(None, (sorted(folder.glob(f"episodes/{name}.jsonl")) for name in patterns)), list[Path]())
     episodes = [episode_of(record) for file in files for record in read_records(file)]
     if not (played := [episode for episode in episodes if not episode.failure]):
         raise InputError(f"{folder} holds no episodes. `toolgym trm collect` makes some.")
