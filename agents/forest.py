@@ -1,6 +1,8 @@
 """The prefix forest: token sequences merged so that a shared prefix is there once."""
 
-from collections.abc import Iterator, Sequence
+import bisect
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -57,3 +59,16 @@ def pack_rows(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
             batches.append([])
         batches[-1].append(index)
     return batches
+
+
+def deal(pack: Callable[[int], list[list[int]]], budget: int, ranks: int) -> list[list[list[int]]]:
+    """Equally many batches for each rank, from `pack` with the least budget that needs no further round.
+
+    Ranks go through a round together, so batches of like size waste least.
+    """
+    batches = pack(budget)
+    count = math.ceil(len(batches) / ranks) * ranks
+    if ranks > 1 and batches:
+        batches = pack(bisect.bisect(range(budget), False, key=lambda less: len(pack(less)) <= count))
+    batches += [[] for _ in range(count - len(batches))]
+    return [batches[rank::ranks] for rank in range(ranks)]

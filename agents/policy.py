@@ -1,22 +1,28 @@
 """A causal language model that scores traces: over the forest where that is exact, else over plain rows."""
 
 import copy
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..envs import InputError
-from . import attention
+from . import attention, sharding
+from .adapters import Adapters
 from .attention import Slots, TreePlan
-from .forest import Forest, pack_forests, pack_rows
+from .forest import Forest, deal, pack_forests, pack_rows
+from .ranks import ALONE, Ranks
 from .trace import Trace
 
 LOGITS_PER_CHUNK = 2**25
+
+Item = TypeVar("Item", bound="Readable")
+Result = TypeVar("Result")
 
 
 class Readable(Protocol):
@@ -35,6 +41,10 @@ class Policy:
     `rows_reason` says why the model runs on plain rows, and is None if it runs on the forest.
     """
 
+    ranks = ALONE  # Those that share its weights and its work.
+    adapters: Adapters | None = None
+    _switch: Callable[[], AbstractContextManager[None]] = nullcontext
+
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32, *, forest: bool = True) -> None:
         # Dropout would make the learner's probabilities differ from the sampler's.
         self.model = model.float().eval()
@@ -45,20 +55,67 @@ class Policy:
         with torch.no_grad():
             self._check_output_layer()
             self.rows_reason = self._adopt_forest() if forest else "the forest is switched off"
+        # The model as it is now, without weights, so that plain copies can be made whatever is done to it.
+        self._skeleton = _with_weights(self.model, {name: own.to("meta") for name, own in self.weights()})
 
-    def frozen_copy(self) -> "Policy":
+    def add_adapters(self, rank: int, seed: int) -> None:
+        self.adapters = Adapters(self.model, rank, seed)
+
+    def recompute_layers(self) -> None:
+        """Gradient checkpointing. That of transformers works only with dropout on."""
+        for layer in sharding.layers_of(self.model):
+            layer.forward = partial(_recomputed, layer.forward)
+
+    def shard(self, ranks: Ranks) -> None:
+        """From now on, all ranks must make each call together."""
+        self.ranks = ranks
+        if ranks.count > 1:
+            sharding.shard(self.model)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole, with any adapters merged, and under the names of the stock model."""
+        whole = ((name, sharding.whole(own)) for name, own in self.model.named_parameters())
+        return ((name, own.detach()) for name, own in (self.adapters.merged() if self.adapters else whole))
+
+    def frozen_copy(self, dtype: torch.dtype = torch.float32, device: str | None = None) -> "Policy":
+        """A plain model with weights of that type. Buffers stay in fp32: rotary frequencies need the precision."""
         twin = copy.copy(self)
-        twin.model = copy.deepcopy(self.model).requires_grad_(False)
+        twin.ranks, twin.adapters = ALONE, None
+        twin.model = _with_weights(self._skeleton, {k: own.to(device, dtype, copy=True) for k, own in self.weights()})
+        return twin
+
+    def without_adapters(self) -> "Policy":
+        """It shares the weights, and is for reading only."""
+        assert self.adapters
+        twin = copy.copy(self)
+        twin._switch = self.adapters.switched_off
         return twin
 
     def pack(self, items: Sequence[Readable], budget: int) -> list[list[int]]:
-        """The items' indices in micro-batches of at most `budget` computed tokens."""
-        return (pack_rows if self.rows_reason else pack_forests)([item.context for item in items], budget)
+        """This rank's micro-batches of at most `budget` computed tokens, as indices. An empty one is for `idle`."""
+        pack = partial(pack_rows if self.rows_reason else pack_forests, [item.context for item in items])
+        return deal(pack, budget, self.ranks.count)[self.ranks.index]
+
+    def idle(self) -> Tensor:
+        """A loss of 0, from a pass that only keeps this rank in step with the others."""
+        return self.read([Trace([0, 0], [(1, 2)])])[0].sum() * 0
+
+    @torch.no_grad()
+    def apply(self, work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], budget: int) -> list[Result]:
+        """Each item's result. `work` makes one pass over a micro-batch."""
+        found: dict[int, Result] = {}
+        for batch in self.pack(items, budget):
+            if batch:
+                found.update(zip(batch, work([items[index] for index in batch]), strict=True))
+            else:
+                self.idle()
+        found = {index: result for own in self.ranks.gather(found) for index, result in own.items()}
+        return [found[index] for index in range(len(items))]
 
     def read(self, items: Sequence[Readable]) -> tuple[Tensor, Slots]:
         """Last hidden states, and which of them each wanted position has, item after item."""
         read = self._read_rows if self.rows_reason else self._read_forest
-        with self._autocast():
+        with self._autocast(), self._switch():
             hidden, paths = read([item.context for item in items])
         return hidden, np.concatenate([path[item.read_at] for path, item in zip(paths, items, strict=True)])
 
@@ -154,6 +211,17 @@ class Policy:
             reason = str(error)
         self.model.set_attn_implementation(stock)
         return reason
+
+
+def _with_weights(model: Any, weights: Mapping[str, Tensor]) -> Any:
+    new = {id(own): nn.Parameter(weights[name], requires_grad=False) for name, own in model.named_parameters()}
+    return copy.deepcopy(model, new)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

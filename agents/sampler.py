@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from .packed import PackedLinear, pack_linears
+from .packed import pack_linears
 from .policy import Policy
 
 
@@ -48,12 +48,9 @@ class TorchSampler(ABC):
     """Draws from the full distribution: a checkpoint's own top-k, top-p and penalties play no part."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy.frozen_copy()
-        for parameter in self._policy.model.parameters():
-            # Buffers stay in fp32: rotary frequencies need the precision.
-            parameter.data = parameter.data.to(policy.dtype)
-        if policy.device.type == "cpu" and policy.dtype == torch.float32:
-            pack_linears(self._policy.model)
+        self._policy = policy.frozen_copy(policy.dtype)
+        packs = policy.device.type == "cpu" and policy.dtype == torch.float32
+        self._packed = pack_linears(self._policy.model) if packs else {}
         self._open: dict[int, tuple[Request, Completion, random.Random]] = {}
         self._forget()
 
@@ -84,11 +81,12 @@ class TorchSampler(ABC):
 
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:
-        for name, own in self._policy.model.named_parameters():
-            own.copy_(policy.model.get_parameter(name))
-        for name, module in self._policy.model.named_modules():
-            if isinstance(module, PackedLinear):
-                module.load(policy.model.get_submodule(name))
+        plain = dict(self._policy.model.named_parameters())
+        for name, weight in policy.weights():
+            if name in plain:
+                plain[name].copy_(weight)
+            for module, kind in self._packed.get(name, ()):
+                module.load(kind, weight)
         self._open.clear()
         self._forget()
 

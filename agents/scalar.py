@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .policy import Policy, Readable
+from .sharding import laid_out_like
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,18 @@ class ScalarModel:
         values: Tensor = self.head(hidden[torch.from_numpy(places)].float())[:, 0]
         return values
 
-    @torch.no_grad()
     def infer(self, items: Sequence[Readable], budget: int) -> list[list[float]]:
         """Each item's numbers, in micro-batches of `budget` tokens."""
-        found: list[list[float]] = [[] for _ in items]
-        for batch in self.backbone.pack(items, budget):
-            chosen = [items[index] for index in batch]
-            for index, own in zip(batch, self(chosen).split([len(item.read_at) for item in chosen]), strict=True):
-                found[index] = own.tolist()
-        return found
+
+        def numbers(chosen: list[Readable]) -> list[list[float]]:
+            return [own.tolist() for own in self(chosen).split([len(item.read_at) for item in chosen])]
+
+        return self.backbone.apply(numbers, items, budget)
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         return {"backbone": self.backbone.model.state_dict(), "head": self.head.state_dict()}
 
     def load_state_dict(self, state: dict[str, dict[str, Tensor]]) -> None:
-        self.backbone.model.load_state_dict(state["backbone"])
+        own = self.backbone.model.state_dict()
+        self.backbone.model.load_state_dict({k: laid_out_like(value, own[k]) for k, value in state["backbone"].items()})
         self.head.load_state_dict(state["head"])

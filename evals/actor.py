@@ -12,7 +12,7 @@ from ..agents.rollout import Agent, Limits
 from ..agents.trace import Job, Rollout
 from .build import Suite
 from .config import RunConfig
-from .players import evaluation_jobs, play_jobs
+from .players import checked_for_failures, evaluation_jobs, play_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +46,13 @@ class Actor:
         if policy.rows_reason:
             logger.warning("The model runs on plain rows, which is slower, because %s.", policy.rows_reason)
         self.agent = Agent(chat, make_sampler(policy), limits)
-        self._config = config
+        self._config, self._ranks = config, policy.ranks
 
     def play(self, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None = None) -> list[Rollout]:
-        return play_jobs(self.agent, self._config.max_failure_rate, suite, jobs, temperature, label)
+        rollouts = self._ranks.divide(
+            jobs, lambda own: play_jobs(self.agent, suite, own, temperature, label), key=lambda job: job.task_id
+        )
+        return checked_for_failures(rollouts, self._config.max_failure_rate)
 
     def evaluate(self, suite: Suite, limit: int | None, label: str) -> list[Rollout]:
         """One greedy episode of each of the suite's first tasks."""

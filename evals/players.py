@@ -41,12 +41,13 @@ def evaluation_jobs(task_ids: Sequence[str], seed: int, samples: int = 1) -> lis
     return [Job(task_id, f"{seed}/eval/{task_id}" + f"/{n}" * (n > 0)) for task_id in task_ids for n in range(samples)]
 
 
-def play_jobs(
-    agent: Runner, max_failure_rate: float, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None
-) -> list[Rollout]:
+def play_jobs(agent: Runner, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None) -> list[Rollout]:
     with progress(label, len(jobs)) as advance:
-        rollouts = agent.run(suite.make_env, jobs, temperature, lambda index, rollout: advance())
-    check_failures([rollout.episode for rollout in rollouts], max_failure_rate)
+        return agent.run(suite.make_env, jobs, temperature, lambda index, rollout: advance())
+
+
+def checked_for_failures(rollouts: list[Rollout], max_rate: float) -> list[Rollout]:
+    check_failures([rollout.episode for rollout in rollouts], max_rate)
     return rollouts
 
 

@@ -193,3 +193,15 @@ class RunFolder:
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
         return list(read_records(self.episodes_file(name)))
+
+
+class Mirror(RunFolder):
+    """The folder as the ranks after the first have it: they read it, and leave the writing to that one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def _skip(self, *arguments: Any, **keywords: Any) -> Any:
+        return 0
+
+    __exit__ = write_config = write_summary = write_episodes = log = log_size = rewind_log = _skip

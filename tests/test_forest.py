@@ -57,7 +57,7 @@ def test_loss_and_gradients_equal_plain_rows_with_clipping_active(
         old, reference = (logprobs.detach() + 0.5 * torch.randn_like(logprobs) for _ in range(2))
         advantage = (-1.0) ** index
         trace.logprobs = old.tolist()
-        examples.append(policy_update.Example(trace, [advantage] * len(trace.trained), reference))
+        examples.append(policy_update.Example(trace, [advantage] * len(trace.trained), reference.tolist()))
         ratio, gap = (logprobs - old).exp(), reference - logprobs
         losses.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + 0.1 * (gap.exp() - gap - 1))
     expected = torch.cat(losses).mean()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import task, write_lines
+from peft import PeftModel
 from runs import assert_same_run, interrupt_at, lines, refused, toolgym
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import tiny_model, tiny_tokenizer
@@ -261,3 +262,35 @@ def test_bfcls_file_is_evaluated(bfcl, model_folder, agent, success):
     )
     summary = json.loads(Path("r/summary.json").read_text())
     assert (summary["episodes"], summary["success"]) == (13, success)
+
+
+def test_lora_resumes_exactly_and_its_adapter_loads_with_peft(options, trained_run, monkeypatch):
+    lora = [f"model={trained_run / 'reference'}", "learner.train_embeddings=false", "learner.lora_rank=2"]
+    command = ["train", *options, *lora, "warmup.episodes=6", "warmup.lr=1e-3", "steps=2"]
+    toolgym(*command, "out=unbroken")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        interrupt_at(patch, Learner, "step", 2)
+        toolgym(*command, "out=run")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        interrupt_at(patch, policy_update, "update", 1)
+        toolgym("train", "resume=run")
+    toolgym("train", "resume=run")
+    assert_same_run(Path("run"), Path("unbroken"))
+
+    base, merged = (AutoModelForCausalLM.from_pretrained(f"run/{name}") for name in ("reference", "model"))
+    ids = torch.arange(2, 30)[None]
+    assert not torch.allclose(base(ids).logits, merged(ids).logits, atol=1e-3)
+    adapted = PeftModel.from_pretrained(base, "run/adapter")
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_fresh_draws_make_up_for_groups_without_signal_and_are_not_measured(options, trained_run):
+    command = ["train", *options, f"model={trained_run / 'reference'}", "warmup.episodes=0", "steps=1"]
+    steps, useful = {}, {}
+    for refills in (0, 20):
+        toolgym(*command, "algo.group_size=2", "reward=outcome", f"algo.refills={refills}", f"out={refills}")
+        (steps[refills],) = [row for row in lines(Path(f"{refills}/metrics.jsonl")) if row["phase"] == "train"]
+        episodes = lines(Path(f"{refills}/episodes/train-000001.jsonl"))
+        useful[refills] = len({episode["group"] for episode in episodes if any(episode["advantages"])})
+    assert useful[0] < useful[20] == steps[0]["groups"] == 7 < steps[20]["groups"]
+    assert steps[0]["success"] == steps[20]["success"]

@@ -1,4 +1,5 @@
 import copy
+import math
 import random
 
 import pytest
@@ -6,14 +7,18 @@ import torch
 from helpers import run, task
 from tiny import branching_traces, tiny_model
 
+from toolgym.agents.loading import make_sampler
 from toolgym.agents.policy import Policy
+from toolgym.agents.ranks import ALONE
+from toolgym.agents.sampler import Request
+from toolgym.agents.trace import Trace
 from toolgym.envs import Episode
 from toolgym.envs.errors import RunError
 from toolgym.evals.metrics import check_failures, measure, score_all
 from toolgym.rewards import PRESETS, Reward, Score
 from toolgym.training import estimators, policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig
-from toolgym.training.learner import Learner
+from toolgym.training.learner import Learner, make_trainable
 from toolgym.training.losses import clipped_surrogate, kl_estimate
 
 
@@ -107,6 +112,67 @@ def test_an_update_follows_the_advantages_and_further_epochs_are_clipped():
     better, worse = (learner.policy.logprobs([e.trace]).sum().item() - sum(e.trace.logprobs) for e in examples)
     assert better > 0 > worse
     assert metrics["clipped"] > 0 and metrics["kl"] > 0 and metrics["sampler_gap"] < 1e-5
+
+
+def test_importance_weights_scale_the_gradient_and_leave_the_clip_to_the_learners_own_ratio():
+    def gradient(gap, advantage, **options):
+        learner = new_learner()
+        (example,) = examples_for(learner.policy, [advantage])
+        example.trace.logprobs = [value - gap for value in example.trace.logprobs]
+        metrics = policy_update.backward(learner, [example], AlgoConfig(**options))
+        return learner.policy.model.model.norm.weight.grad, metrics
+
+    plain, _ = gradient(0, 1.0)
+    assert not gradient(0.5, 1.0)[0].any()
+    torch.testing.assert_close(gradient(0.5, 1.0, importance_cap=2)[0], math.exp(0.5) * plain)
+    capped, metrics = gradient(3, -1.0, importance_cap=2)
+    torch.testing.assert_close(capped, -2 * plain)
+    assert (metrics["importance_capped"], metrics["clipped"]) == (1, 0)
+
+
+def test_without_a_gap_importance_weights_change_no_later_step():
+    def weights_after(cap):
+        learner = new_learner(1e-2)
+        groups = [[example] for example in examples_for(learner.policy, [1.0, -1.0])]
+        metrics = policy_update.update(
+            learner, None, groups, AlgoConfig(epochs=3, groups_per_update=1, importance_cap=cap)
+        )
+        assert metrics["clipped"] > 0
+        return learner.policy.model.model.norm.weight
+
+    torch.testing.assert_close(weights_after(2), weights_after(0))
+
+
+@pytest.mark.parametrize("forest", [True, False])
+def test_recomputing_layers_keeps_the_gradients_and_stores_less(forest):
+    def gradients(recompute):
+        config, stored = LearnerConfig(10_000, gradient_checkpointing=recompute), []
+        policy = make_trainable(Policy(tiny_model(attention_dropout=0.5), forest=forest), config, ALONE, 0)
+        learner, examples = Learner(policy, config), examples_for(policy, [1.0, -1.0])
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: stored.append(own.numel()) or own, lambda own: own):
+            policy_update.backward(learner, examples, AlgoConfig())
+        return [own.grad for own in policy.model.model.layers.parameters()], sum(stored)
+
+    (plain, all_stored), (recomputed, fewer) = gradients(False), gradients(True)
+    torch.testing.assert_close(recomputed, plain, atol=0, rtol=0)
+    assert fewer < all_stored / 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_adapters_leave_the_base_as_the_reference_and_reach_the_sampler_merged(kind):
+    config = LearnerConfig(10_000, lora_rank=2)
+    policy = make_trainable(Policy(tiny_model(kind)), config, ALONE, 0)
+    sampler, examples = make_sampler(policy), examples_for(policy, [1.0, -1.0])
+    policy_update.update(Learner(policy, config, 1e-1), policy.without_adapters(), [examples], AlgoConfig())
+    trace = examples[0].trace
+    assert policy.without_adapters().logprobs([trace]).tolist() == pytest.approx(trace.logprobs, abs=1e-5)
+    assert policy.logprobs([trace]).tolist() != pytest.approx(trace.logprobs, abs=1e-2)
+
+    sampler.sync(policy)
+    sampler.submit(Request(0, trace.ids, 1, 1.0, "seed"))
+    (drawn,), fresh = sampler.step(), Trace(list(trace.ids))
+    fresh.add_reply(drawn.ids)
+    assert policy.logprobs([fresh]).tolist() == pytest.approx(drawn.logprobs, abs=1e-4)
 
 
 def test_a_batch_without_signal_moves_no_weight():

@@ -4,17 +4,19 @@ import dataclasses
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..agents.policy import Policy
+from ..agents.ranks import ALONE, Ranks
+from ..agents.sharding import whole
 from ..evals.records import FORMAT_VERSION, check_version
 from ..evals.run_folder import write_atomically
+from .shards import save_state
 
 
 @dataclass
@@ -41,28 +43,52 @@ class Progress:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path, ranks: Ranks = ALONE) -> Iterator[Path]:
     """Yields a hidden folder that takes the place of `path` once it is complete and on disk."""
     partial, stale = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "stale"))
-    for leftover in (partial, stale):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
+
+    def clear() -> None:
+        for leftover in (partial, stale) if not ranks.index else ():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def publish() -> None:
         for file in filter(Path.is_file, partial.rglob("*")):
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
         if path.exists():
             path.rename(stale)
         partial.rename(path)
+
+    clear()
+    ranks.first(lambda: partial.mkdir(parents=True))
+    try:
+        yield partial
+        ranks.first(publish)
     finally:
-        for leftover in (partial, stale):
-            shutil.rmtree(leftover, ignore_errors=True)
+        clear()
 
 
 def save_model(path: Path, policy: Policy, tokenizer: Any) -> None:
-    policy.model.save_pretrained(path)
-    tokenizer.save_pretrained(path)
+    """A plain model, whatever is done to the one in memory."""
+    model = policy.model
+    if policy.ranks.index:
+        deque(policy.weights(), maxlen=0)  # The first rank gathers them, and the others must take part.
+    elif policy.adapters or policy.ranks.count > 1:
+        model = policy.frozen_copy(device="cpu").model
+
+    def write() -> None:
+        model.save_pretrained(path)
+        tokenizer.save_pretrained(path)
+
+    policy.ranks.first(write)
+
+
+def save_adapters(run: Path, policy: Policy) -> None:
+    """In peft's layout, for the model in `reference/`."""
+    if adapters := policy.adapters:
+        weights = {name: whole(own).detach() for name, own in adapters.parameters.items()}
+        with new_folder(run / "adapter", policy.ranks) as partial:
+            policy.ranks.first(lambda: adapters.save(partial, weights, (run / "reference").resolve()))
 
 
 class Checkpoints:
@@ -87,21 +113,21 @@ class Checkpoints:
     def save(self, progress: Progress, policy: Policy, tokenizer: Any, learner_state: dict[str, Any]) -> None:
         path = self.folder / progress.name
         text = json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(progress)}, indent=2)
-        if (path / "progress.json").exists():
+        ranks = policy.ranks
+        if ranks.first((path / "progress.json").exists):
             # The weights have not moved since; only an evaluation can have been added.
-            write_atomically(path / "progress.json", text)
+            ranks.first(lambda: write_atomically(path / "progress.json", text))
         else:
-            with new_folder(path) as partial:
+            with new_folder(path, ranks) as partial:
                 save_model(partial, policy, tokenizer)
-                torch.save(learner_state, partial / "learner.pt")
-                (partial / "progress.json").write_text(text, encoding="utf-8")
+                save_state(partial, learner_state, ranks)
+                ranks.first(lambda: (partial / "progress.json").write_text(text, encoding="utf-8"))
+        ranks.first(lambda: self._prune(progress))
+
+    def _prune(self, progress: Progress) -> None:
         keep = {progress.name, (self.best() or progress).name}
         for name in {old.name for old in self.stored()} - keep:
             # Hidden first, so that a kill during the removal leaves no half of a checkpoint in sight.
             (self.folder / name).rename(self.folder / f".{name}.removed")
         for hidden in self.folder.glob(".*"):
             shutil.rmtree(hidden, ignore_errors=True)
-
-    def learner_state(self, progress: Progress) -> dict[str, Any]:
-        state: dict[str, Any] = torch.load(self.folder / progress.name / "learner.pt", "cpu", weights_only=True)
-        return state

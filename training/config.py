@@ -25,6 +25,8 @@ class AlgoConfig(Options):
     contested_only: bool | None = None
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
+    importance_cap: NonNegativeFloat | None = None  # 0 leaves the sampler's gap to the clip.
+    refills: NonNegativeInt = 0
     log_useful_calls: bool | None = None
     estimator: str | None = None  # For GRPO: one of ours by name, or an import path.
     # For PPO.
@@ -46,6 +48,8 @@ class WarmupConfig(Options):
 class LearnerConfig(Options):
     micro_batch_tokens: PositiveInt | None = None
     train_embeddings: bool = False
+    lora_rank: NonNegativeInt = 0
+    gradient_checkpointing: bool = False
     forest: bool = True
     max_grad_norm: PositiveFloat = 1.0
 

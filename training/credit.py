@@ -30,6 +30,12 @@ def check_options(config: TrainConfig) -> None:
             "Under rule labels necessity equals the product. For that ablation give reward.trm.model= one from "
             "`toolgym trm train source=judge target=necessity`."
         )
+    if algo.importance_cap and algo.importance_cap < 1:
+        raise InputError("algo.importance_cap is at least 1, or 0 for no importance weights.")
+    if algo.refills and algo.name == "ppo" and not algo.contested_only:
+        raise InputError("Under PPO every group has signal, so algo.refills needs algo.contested_only=true.")
+    if config.learner.lora_rank and config.learner.train_embeddings:
+        raise InputError("LoRA trains its adapters alone, so leave learner.train_embeddings out.")
     if algo.log_useful_calls is None:
         # Labelling runs the policy's calls again, many times. Only our own tools are known to be fit for that.
         ids = {env.id for env in parts_of(config.env).values() or [config.env]}

@@ -14,7 +14,7 @@ from ..agents.trace import Trace
 from ..rewards import Score
 from .config import AlgoConfig, LearnerConfig
 from .estimators import centre, gae
-from .learner import Learner
+from .learner import Learner, make_trainable
 from .losses import clipped_value_loss
 from .policy_update import finite_means, minibatches
 
@@ -39,9 +39,8 @@ def token_rewards(trace: Trace, steps: Sequence[float]) -> list[float]:
 class Critic:
     """It starts as a copy of the policy, with a new output."""
 
-    def __init__(self, policy: Policy, algo: AlgoConfig, options: LearnerConfig) -> None:
-        backbone = policy.frozen_copy()
-        backbone.model.requires_grad_(True)
+    def __init__(self, policy: Policy, algo: AlgoConfig, options: LearnerConfig, seed: int = 0) -> None:
+        backbone = make_trainable(policy.frozen_copy(), options, policy.ranks, seed)
         self.network = ScalarModel(backbone)
         self.learner = Learner(backbone, options, algo.critic_lr or 0.0, self.network.head)
         self._algo = algo

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..agents.ranks import Ranks
+
 
 @contextmanager
 def _handling(handler: Callable[..., None]) -> Iterator[None]:
@@ -25,10 +27,23 @@ def interruptible() -> Iterator[None]:
 
 
 @contextmanager
+def stopping_together(ranks: Ranks) -> Iterator[Callable[[], None]]:
+    """As `interruptible`. Several ranks can stop only at the same place, which is where they call what this yields."""
+    received: list[object] = []
+
+    def stop_if_asked() -> None:
+        if any(ranks.gather(bool(received))):
+            raise KeyboardInterrupt
+
+    with _handling(lambda *arguments: received.append(arguments)) if ranks.count > 1 else interruptible():
+        yield stop_if_asked
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
     """An interrupt takes effect when the block ends."""
     received: list[object] = []
     with _handling(lambda *arguments: received.append(arguments)):
         yield
     if received:
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)

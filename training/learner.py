@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..agents import sharding
 from ..agents.policy import Policy, Readable
+from ..agents.ranks import Ranks
 from ..agents.trace import Trace
 from ..envs.errors import RunError
 from .config import LearnerConfig
@@ -18,6 +20,17 @@ logger = logging.getLogger(__name__)
 
 # Takes a micro-batch's indices, and its tokens' log-probabilities. Returns a loss for each token.
 TokenLoss = Callable[[list[int], Tensor], Tensor]
+
+
+def make_trainable(policy: Policy, config: LearnerConfig, ranks: Ranks, seed: int) -> Policy:
+    """Takes a plain model, before any learner is made for it."""
+    policy.model.requires_grad_(True)
+    if config.lora_rank:
+        policy.add_adapters(config.lora_rank, seed)
+    if config.gradient_checkpointing:
+        policy.recompute_layers()
+    policy.shard(ranks)
+    return policy
 
 
 class Learner:
@@ -31,7 +44,10 @@ class Learner:
             layer.requires_grad_(config.train_embeddings)
         self._parameters = [parameter for parameter in policy.model.parameters() if parameter.requires_grad]
         self._parameters += head.parameters() if head else []
-        self.optimizer = torch.optim.AdamW(self._parameters, lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+        self._ranks = policy.ranks
+        # The faster kernels cannot mix sliced and whole tensors.
+        kernel: dict[str, Any] = {"fused": True} if self._ranks.count == 1 else {"foreach": False}
+        self.optimizer = torch.optim.AdamW(self._parameters, lr, betas=(0.9, 0.99), weight_decay=0.0, **kernel)
 
     def set_lr(self, lr: float) -> None:
         self.optimizer.param_groups[0]["lr"] = lr
@@ -51,14 +67,18 @@ class Learner:
         self.optimizer.zero_grad()
         total = 0.0
         for batch in self.policy.pack(items, self.budget):
-            loss = batch_loss(batch)
-            loss.backward()
+            loss = batch_loss(batch) if batch else self.policy.idle()
+            # Gradients are averaged over the ranks, and are to be summed.
+            (loss * self._ranks.count).backward()
             total += loss.item()
-        return total
+        if self._ranks.count > 1:
+            sharding.average_gradients(self._parameters)
+        return sum(self._ranks.gather(total))
 
     def step(self) -> dict[str, float]:
         """Apply the gradients, unless they are not finite."""
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm).item()
+        clip = torch.nn.utils.clip_grad_norm_ if self._ranks.count == 1 else sharding.clip_gradients
+        norm = clip(self._parameters, self._max_grad_norm).item()
         if math.isfinite(norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
@@ -71,8 +91,21 @@ class Learner:
         return {"skipped_updates": 0.0, "grad_norm": norm}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "skipped_in_a_row": self._skipped_in_a_row}
+        """With any adapters, since a saved model has them merged."""
+        adapters = {name: own.detach() for name, own in self._adapters().items()}
+        return {"optimizer": self.optimizer.state_dict(), "skipped_in_a_row": self._skipped_in_a_row, "lora": adapters}
 
+    @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        """The state may be from another number of ranks."""
+        moments = {
+            index: {name: sharding.laid_out_like(value, self._parameters[index]).clone() for name, value in own.items()}
+            for index, own in state["optimizer"]["state"].items()
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
         self._skipped_in_a_row = state["skipped_in_a_row"]
+        for name, own in self._adapters().items():
+            own.copy_(sharding.laid_out_like(state["lora"][name], own))
+
+    def _adapters(self) -> dict[str, Tensor]:
+        return self.policy.adapters.parameters if self.policy.adapters else {}

@@ -13,6 +13,11 @@ def clipped_surrogate(logprobs: Tensor, old: Tensor, advantages: Tensor, clip: f
     return torch.maximum(plain, clipped), clipped > plain
 
 
+def importance_weights(learner: Tensor, sampler: Tensor, cap: float) -> Tensor:
+    """How much likelier the learner finds each token than the sampler that drew it did, up to `cap`."""
+    return (learner - sampler).exp().clamp(max=cap)
+
+
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     """GRPO's estimate of the divergence from the reference, which is never negative."""
     log_ratio = (reference - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

@@ -15,7 +15,7 @@ from ..agents.trace import Trace
 from ..envs.errors import RunError
 from .config import AlgoConfig
 from .learner import Learner
-from .losses import clipped_surrogate, kl_estimate
+from .losses import clipped_surrogate, importance_weights, kl_estimate
 
 Member = TypeVar("Member")
 
@@ -24,7 +24,8 @@ Member = TypeVar("Member")
 class Example:
     trace: Trace
     advantages: list[float]  # One for each of the model's own tokens.
-    reference: Tensor | None = None  # The reference model's log-probabilities.
+    reference: list[float] | None = None  # The reference model's log-probabilities.
+    old: list[float] | None = None  # The learner's before the update, where importance weights need them.
 
     @classmethod
     def by_step(cls, trace: Trace, advantages: Sequence[float]) -> Self:
@@ -55,10 +56,17 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
     learns = any(map(has_signal, groups))
     if learns and config.skip_flat_groups:
         groups = list(filter(has_signal, groups))
+    examples = [example for group in groups for example in group]
     if reference is not None:
-        _score_reference(reference, [example for group in groups for example in group], learner.budget, config)
+        for example, own in zip(examples, _logprobs(reference, examples, learner.budget, config), strict=True):
+            example.reference = own
 
     parts = minibatches(groups, config)
+    if config.importance_cap:
+        # The first optimiser step finds its own, since no weight has moved by then.
+        later = list({id(example): example for part in parts[1:] for example in part}.values())
+        for example, own in zip(later, _logprobs(learner.policy, later, learner.budget, config), strict=True):
+            example.old = own
     logs = []
     for index, minibatch in enumerate(parts if learns else parts[:1]):
         metrics = backward(learner, minibatch, config)
@@ -91,29 +99,39 @@ def finite_means(logs: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) -> dict[str, float]:
     """Set the gradients for one optimiser step. Episodes share hidden states, but each is clipped on its own."""
-    seen: dict[str, list[Tensor]] = defaultdict(list)
+    seen: dict[str, list[float]] = defaultdict(list)
 
     def token_loss(indices: list[int], logprobs: Tensor) -> Tensor:
         batch = [examples[index] for index in indices]
         sampled = logprobs.new_tensor([value for example in batch for value in example.trace.logprobs])
         advantages = logprobs.new_tensor([value for example in batch for value in example.advantages])
-        loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
-        if references := [example.reference for example in batch if example.reference is not None]:
-            divergence = kl_estimate(logprobs, torch.cat(references))
+        if config.importance_cap:
+            fresh = logprobs.detach().split([len(example.advantages) for example in batch])
+            old = torch.cat(
+                [own if e.old is None else own.new_tensor(e.old) for e, own in zip(batch, fresh, strict=True)]
+            )
+            weights = importance_weights(old, sampled, config.importance_cap)
+            loss, clipped = clipped_surrogate(logprobs, old, weights * advantages, config.clip)
+            seen["importance_capped"] += (weights >= config.importance_cap).tolist()
+        else:
+            loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
+        if references := [value for example in batch for value in example.reference or ()]:
+            divergence = kl_estimate(logprobs, logprobs.new_tensor(references))
             loss = loss + config.kl * divergence
-            seen["kl"].append(divergence.detach())
-        seen["drift"].append((logprobs.detach() - sampled).abs())
-        seen["clipped"].append(clipped.float())
+            seen["kl"] += divergence.tolist()
+        seen["drift"] += (logprobs - sampled).abs().tolist()
+        seen["clipped"] += clipped.tolist()
         return loss
 
     loss = learner.backward([example.trace for example in examples], token_loss, config.temperature or 1.0)
-    return {"loss": loss} | {name: torch.cat(values).mean().item() for name, values in seen.items()}
+    totals = learner.policy.ranks.gather({name: (sum(values), len(values)) for name, values in seen.items()})
+    by_name = {name: [own[name] for own in totals if name in own] for rank in totals for name in rank}
+    return {"loss": loss} | {name: sum(a for a, _ in own) / sum(n for _, n in own) for name, own in by_name.items()}
 
 
-@torch.no_grad()
-def _score_reference(reference: Policy, examples: Sequence[Example], budget: int, config: AlgoConfig) -> None:
-    for batch in reference.pack([example.trace for example in examples], budget):
-        traces = [examples[index].trace for index in batch]
-        scores = reference.logprobs(traces, config.temperature or 1.0).split([len(trace.trained) for trace in traces])
-        for index, own in zip(batch, scores, strict=True):
-            examples[index].reference = own
+def _logprobs(policy: Policy, examples: Sequence[Example], budget: int, config: AlgoConfig) -> list[list[float]]:
+    def score(traces: list[Trace]) -> list[list[float]]:
+        values = policy.logprobs(traces, config.temperature or 1.0)
+        return [own.tolist() for own in values.split([len(trace.trained) for trace in traces])]
+
+    return policy.apply(score, [example.trace for example in examples], budget)

@@ -27,12 +27,23 @@ class Recipe:
     temperature: float = 1.0
     trm_temperature: float | None = None  # For that model's episodes, if not the policy's own.
     contested_only: bool = False
+    importance_cap: float = 0.0  # Under bf16. On a CPU its further pass would cost more than it gains.
     # Room for any reply to an easy generated task. More would only let an untrained model ramble for minutes.
     reply_tokens: int | None = None
 
 
 ON_GPU = Recipe(
-    100, 32, 8, 16, 2e-6, warmup_episodes=288, warmup_batch_size=4, warmup_lr=2e-5, critic_lr=1e-5, trm_tasks=2500
+    100,
+    32,
+    8,
+    16,
+    2e-6,
+    warmup_episodes=288,
+    warmup_batch_size=4,
+    warmup_lr=2e-5,
+    critic_lr=1e-5,
+    trm_tasks=2500,
+    importance_cap=2.0,
 )
 ON_CPU = Recipe(
     12, 12, 4, 3, 3e-5, warmup_episodes=256, warmup_batch_size=2, warmup_lr=2e-4, critic_lr=1e-4, trm_tasks=160
@@ -84,17 +95,21 @@ def fill_in(config: TrainConfig, hardware: Hardware) -> None:
     algo.groups_per_update = algo.groups_per_update or recipe.groups_per_update
     # A short run is the start of a default one, so that extending it gives the same result.
     algo.decay_steps = algo.decay_steps or max(config.steps, steps, recipe.steps)
-    algo.lr = recipe.lr if algo.lr is None else algo.lr
+    # Adapters move the weights far less at a given rate.
+    boost = 10 if config.learner.lora_rank else 1
+    algo.lr = boost * recipe.lr if algo.lr is None else algo.lr
     algo.temperature = algo.temperature or recipe.temperature
+    if algo.importance_cap is None:
+        algo.importance_cap = recipe.importance_cap * (config.precision == "bf16" and not config.resume)
     if algo.contested_only is None:
         # Any other reward was chosen for what it says of the groups that this would drop.
         is_plain = config.reward.name == "procedural" and not config.reward.weights.get("trm")
         algo.contested_only = recipe.contested_only and is_plain and algo.group_size > 1
-    algo.critic_lr = recipe.critic_lr if algo.critic_lr is None else algo.critic_lr
+    algo.critic_lr = boost * recipe.critic_lr if algo.critic_lr is None else algo.critic_lr
     config.reward.trm.tasks = config.reward.trm.tasks or recipe.trm_tasks
     config.reward.trm.temperature = config.reward.trm.temperature or recipe.trm_temperature or algo.temperature
     warmup.batch_size = warmup.batch_size or recipe.warmup_batch_size
-    warmup.lr = recipe.warmup_lr if warmup.lr is None else warmup.lr
+    warmup.lr = boost * recipe.warmup_lr if warmup.lr is None else warmup.lr
     logger.info(
         "%s: %d steps of %d tasks x %d episodes, at a rate of %g",
         *(algo.name.upper(), config.steps, algo.tasks_per_step, algo.group_size, algo.lr),

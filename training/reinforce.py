@@ -29,12 +29,12 @@ Member = TypeVar("Member")
 class Batch:
     """The mappings are by the rollout's index, and leave out those that the infrastructure failed."""
 
-    rollouts: list[Rollout]
     group_size: int
-    scores: list[Score | None]
-    labels: dict[int, Label]
     started: float
-    sampled: float
+    sampling: float = 0.0  # Seconds.
+    rollouts: list[Rollout] = field(default_factory=list)
+    scores: list[Score | None] = field(default_factory=list)
+    labels: dict[int, Label] = field(default_factory=dict)
     examples: dict[int, Example] = field(default_factory=dict)
     valued: dict[int, Valued] = field(default_factory=dict)
     advantages: dict[int, list[float]] = field(default_factory=dict)  # For each step.
@@ -72,43 +72,60 @@ class Reinforcer:
     ) -> None:
         self._seed, self._algo, self._suite, self._reward = config.seed, config.algo, suite, reward
         self._actor, self._learner, self._reference, self._calls = actor, learner, reference, calls
-        self._critic = Critic(learner.policy, config.algo, config.learner) if config.algo.name == "ppo" else None
+        self._critic = (
+            Critic(learner.policy, config.algo, config.learner, config.seed) if config.algo.name == "ppo" else None
+        )
         self._estimate = make_estimator(config.algo)
 
     def gather(self, step: int) -> Batch:
+        """Groups without signal are made up for by fresh draws, up to `refills` times."""
         count, size = self._algo.tasks_per_step, self._algo.group_size
-        assert count and size and self._algo.temperature
-        started = time.perf_counter()
-        drawn = self._suite.tasks.draw(f"{self._seed}/tasks", step * count, count)
+        assert count and size
+        batch = Batch(size, time.perf_counter())
+        useful: list[range] = []
+        for attempt in range(1 + self._algo.refills):
+            stream = f"{self._seed}/tasks" + f"/refill{attempt}" * bool(attempt)
+            useful += self._add_groups(batch, step, self._suite.tasks.draw(stream, step * count, count - len(useful)))
+            if len(useful) == count:
+                break
+        if self._critic and step == 0:
+            self._critic.start_from(list(filter(None, batch.scores[: count * size])))
+        if self._critic:
+            _credit_tokens(batch, useful, self._critic)
+        return batch
+
+    def _add_groups(self, batch: Batch, step: int, task_ids: Sequence[str]) -> list[range]:
+        """Play and score a group for each task. Returns those that can be learned from."""
+        assert self._algo.temperature
+        size, first, started = batch.group_size, len(batch.rollouts), time.perf_counter()
         jobs = [
             Job(task_id, f"{self._seed}/{step}/{group}/{sample}")
-            for group, task_id in enumerate(drawn)
+            for group, task_id in enumerate(task_ids, first // size)
             for sample in range(size)
         ]
-        rollouts = self._actor.play(self._suite, jobs, self._algo.temperature)
-        sampled = time.perf_counter()
-        episodes = [rollout.episode for rollout in rollouts]
-        labels = self._calls.score(episodes)
-        batch = Batch(rollouts, size, score_all(self._reward, episodes), labels, started, sampled)
-        groups = [range(start, start + size) for start in range(0, len(jobs), size)]
-        if self._algo.contested_only:
-            groups = [own for own in groups if len({episodes[i].success for i in own if not episodes[i].failure}) > 1]
-        for index, score in enumerate(batch.scores):
+        batch.rollouts += self._actor.play(self._suite, jobs, self._algo.temperature)
+        batch.sampling += time.perf_counter() - started
+        episodes = [rollout.episode for rollout in batch.rollouts]
+        batch.labels |= {first + index: label for index, label in self._calls.score(episodes[first:]).items()}
+        batch.scores += score_all(self._reward, episodes[first:])
+        for index, score in enumerate(batch.scores[first:], first):
             if score:
                 batch.set_advantages(index, [0.0] * len(score.steps))
-        if self._critic and step == 0:
-            self._critic.start_from(list(filter(None, batch.scores)))
+        groups = [range(start, start + size) for start in range(first, len(episodes), size)]
+        if self._algo.contested_only:
+            groups = [own for own in groups if len({episodes[i].success for i in own if not episodes[i].failure}) > 1]
         if self._critic:
-            _credit_tokens(batch, groups, self._critic)
-        else:
-            _credit_steps(batch, groups, self._estimate)
-        return batch
+            return groups
+        _credit_steps(batch, groups, self._estimate)
+        return [own for own in groups if any(any(batch.advantages.get(index, ())) for index in own)]
 
     def learn(self, step: int, batch: Batch) -> dict[str, float]:
         episodes = [rollout.episode for rollout in batch.rollouts]
         groups = batch.grouped(batch.examples)
         self._learner.set_lr(policy_update.learning_rate(self._algo, step))
-        metrics = measure(episodes, batch.scores)
+        # How many fresh draws there are depends on the results, so only the first ones are measured.
+        drawn = (self._algo.tasks_per_step or 0) * batch.group_size
+        metrics = measure(episodes[:drawn], batch.scores[:drawn]) | {"groups": len(groups)}
         metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
         self._actor.agent.sampler.sync(self._learner.policy)
         if self._critic and batch.valued:
@@ -116,7 +133,7 @@ class Reinforcer:
         metrics |= self._calls.learn(episodes, batch.labels)
         metrics |= useful_calls_punished(episodes, batch.labels, batch.advantages)
         metrics["groups_with_signal"] = fmean(map(policy_update.has_signal, groups))
-        return metrics | _throughput(batch.rollouts, batch.sampled - batch.started, time.perf_counter() - batch.started)
+        return metrics | _throughput(batch.rollouts, batch.sampling, time.perf_counter() - batch.started)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._learning_parts().items()}

@@ -1,12 +1,14 @@
 """Train a model to use an environment's tools."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from toolgym.envs import InputError
 from toolgym.evals.build import make_reward
+from toolgym.evals.display import console
 from toolgym.evals.launch import anchor_paths, checked, given_options, launch
 from toolgym.evals.run_folder import read_config, refuse_if_used
 from toolgym.training.config import TrainConfig
@@ -23,6 +25,7 @@ FREE_ON_RESUME = (
     "sampling.concurrency",
     "sampling.max_episode_tokens",
     "learner.micro_batch_tokens",
+    "learner.gradient_checkpointing",
     "algo.max_gap",
     "algo.log_useful_calls",
     "reward.trm.tasks",
@@ -33,6 +36,7 @@ FREE_ON_RESUME = (
 
 
 def train(config: TrainConfig) -> None:
+    console.quiet = os.environ.get("RANK", "0") != "0"  # Under torchrun, the first rank speaks for all.
     if not (config.resume or config.dry_run):
         refuse_if_used(config.out)
     anchor_paths(config, (config.eval, "tasks"), (config.warmup, "transcripts"))

@@ -1,19 +1,23 @@
 """From checked options to a running trainer: a new run, a resumed one or a dry one."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from ..agents.loading import load_policy, revision_of
 from ..agents.policy import Policy
+from ..agents.ranks import Ranks, join
 from ..envs import InputError
 from ..evals.actor import choose_defaults
-from ..evals.run_folder import RunFolder
+from ..evals.run_folder import Mirror, RunFolder
 from ..rewards import Reward
 from . import recipes
 from .checkpoints import Checkpoints, Progress
 from .config import TrainConfig
 from .data import Data
+from .learner import make_trainable
 from .report import print_trace
+from .shards import load_state
 from .trainer import Trainer
 from .warmup import Warmup
 
@@ -30,37 +34,67 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
         print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).first())
         return
 
-    def fresh(model: str) -> Trainer:
-        policy = _load(config, model)
-        provenance = {"model_revision": revision_of(model)} | data.hashes(config)
-        return Trainer(config, data, reward, chat, policy, Progress(provenance))
+    ranks = join(hardware.device)
+
+    def trainer_of(model: str | Path, state: Progress) -> Trainer:
+        policy = make_trainable(_load(config, model), config.learner, ranks, config.seed)
+        return Trainer(config, data, reward, chat, policy, state)
+
+    def fresh() -> Trainer:
+        assert config.model
+        trainer = trainer_of(config.model, Progress(data.hashes(config)))
+        trainer.state.provenance["model_revision"] = revision_of(config.model)
+        return trainer
 
     if not config.resume:
-        trainer = fresh(config.model)
-        with RunFolder.create(config, "train") as folder:
-            Checkpoints(folder.path).folder.mkdir()
+        trainer = fresh()
+        with _held(ranks, lambda: RunFolder.create(config, "train")) as folder:
+            ranks.first(Checkpoints(folder.path).folder.mkdir)
             _run(trainer, folder)
         return
 
-    with RunFolder(Path(config.resume).expanduser()) as folder:
-        checkpoints = Checkpoints(folder.path)
-        if not (stored := checkpoints.stored()):
+    path = Path(config.resume).expanduser()
+    with _held(ranks, lambda: RunFolder(path)) as folder:
+        if stored := ranks.first(Checkpoints(path).stored):
+            _run(_restored(config, data, path, stored[-1], trainer_of), folder)
+        else:
             logger.info("The run has no checkpoint yet, so it starts again.")
-            _run(fresh(config.model), folder)
-            return
-        state = stored[-1]
-        if not data.hashes(config).items() <= state.provenance.items():
-            raise InputError(
-                f"The tasks, corpus or transcripts have changed since {folder.path} began, so it cannot be continued."
-            )
-        if config.steps < state.step:
-            raise InputError(f"{folder.path} is already at step {state.step}, past steps={config.steps}.")
-        logger.info("Resuming from %s", state.name)
-        trainer = Trainer(config, data, reward, chat, _load(config, checkpoints.folder / state.name), state)
-        trainer.restore(checkpoints.learner_state(state))
-        if state.in_rl and config.algo.kl:
-            trainer.reference = _load(config, folder.path / "reference")
-        _run(trainer, folder)
+            _run(fresh(), folder)
+
+
+def _held(ranks: Ranks, take: Callable[[], RunFolder]) -> RunFolder:
+    """The first rank takes the folder."""
+    taken: list[RunFolder] = []
+
+    def path() -> Path:
+        taken.append(take())
+        return taken[0].path
+
+    mirror = Mirror(ranks.first(path))
+    if not all(ranks.gather(mirror.path.is_dir())):
+        raise InputError(f"Some ranks cannot see {mirror.path}. Put out= on a disk that all the nodes share.")
+    return taken[0] if taken else mirror
+
+
+def _restored(
+    config: TrainConfig, data: Data, run: Path, state: Progress, trainer_of: Callable[[str | Path, Progress], Trainer]
+) -> Trainer:
+    assert config.model and config.steps is not None
+    if not data.hashes(config).items() <= state.provenance.items():
+        raise InputError(f"The tasks, corpus or transcripts have changed since {run} began, so it cannot be continued.")
+    if config.steps < state.step:
+        raise InputError(f"{run} is already at step {state.step}, past steps={config.steps}.")
+    logger.info("Resuming from %s", state.name)
+    checkpoint = Checkpoints(run).folder / state.name
+    # Adapters go on from the weights that they began on.
+    base = run / "reference" if state.in_rl else config.model
+    trainer = trainer_of(base if config.learner.lora_rank else checkpoint, state)
+    if config.learner.lora_rank and not state.in_rl and revision_of(config.model) != state.provenance["model_revision"]:
+        raise InputError(f"{config.model} has changed since {run} began, so its adapters no longer fit.")
+    trainer.restore(load_state(checkpoint, trainer.policy.device, trainer.ranks))
+    if state.in_rl:
+        trainer.keep_reference(lambda: _load(config, run / "reference"))
+    return trainer
 
 
 def _run(trainer: Trainer, folder: RunFolder) -> None:
@@ -69,7 +103,7 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
     trainer.config.resume = None
     folder.write_config(trainer.config)
     folder.rewind_log(trainer.state.log_size)
-    for file in folder.path.glob("episodes/*-[0-9][0-9][0-9][0-9][0-9][0-9].jsonl"):
+    for file in folder.path.glob("episodes/*-[0-9][0-9][0-9][0-9][0-9][0-9].jsonl") if not trainer.ranks.index else ():
         if int(file.stem.rpartition("-")[2]) > trainer.state.step:
             file.unlink()
     trainer.run(folder)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..agents.chat import Chat
@@ -15,11 +16,11 @@ from ..evals.display import conversation, progress
 from ..evals.metrics import Outage, headline, own_metrics
 from ..evals.run_folder import RunFolder
 from ..rewards import Reward
-from .checkpoints import Checkpoints, Progress, new_folder, save_model
+from .checkpoints import Checkpoints, Progress, new_folder, save_adapters, save_model
 from .config import TrainConfig
 from .data import Data
-from .interrupts import interruptible, uninterrupted
-from .learner import Learner
+from .interrupts import stopping_together, uninterrupted
+from .learner import Learner, make_trainable
 from .recipes import recipe_for
 from .reinforce import Reinforcer
 from .report import print_results
@@ -33,28 +34,39 @@ class Trainer:
     """Each stage does nothing if `state` says that it is done, so that resuming is running again."""
 
     folder: RunFolder
+    _stop_if_asked: Callable[[], None]
 
     def __init__(
         self, config: TrainConfig, data: Data, reward: Reward, chat: Chat, policy: Policy, state: Progress
     ) -> None:
         self.config, self.data, self.reward, self.chat, self.policy = config, data, reward, chat, policy
-        self.state = state
+        self.state, self.ranks = state, policy.ranks
         self.actor = Actor(config, chat, policy)
         self.warmup = Warmup(config, data, chat, self.actor.agent.limits.max_episode_tokens)
         self.learner = Learner(self.policy, self.config.learner)
         self.reference: Policy | None = None
-        self.calls = CallRewards(config, data.train, state.provenance)
+        self.calls = CallRewards(config, data.train, state.provenance, self.ranks)
         self._loop: Reinforcer | None = None
         self._restored: dict[str, Any] = {}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.learner.load_state_dict(saved)
+        self.actor.agent.sampler.sync(self.policy)
         self._restored = saved
+
+    def keep_reference(self, make: Callable[[], Policy]) -> None:
+        """`make` gives the model as it was before RL."""
+        if self.config.algo.kl and self.policy.adapters:
+            self.reference = self.policy.without_adapters()
+        elif self.config.algo.kl:
+            self.reference = make()
+            self.reference.model.requires_grad_(False)
+            self.reference.shard(self.ranks)
 
     def run(self, folder: RunFolder) -> None:
         self.folder = folder
         try:
-            with interruptible():
+            with stopping_together(self.ranks) as self._stop_if_asked:
                 self._evaluate_base()
                 self._warm_up()
                 self._enter_rl()
@@ -93,6 +105,7 @@ class Trainer:
         total = self.warmup.step_count(episodes)
         with progress("Warming up", total, state.warmup_step) as advance:
             while state.warmup_step < total:
+                self._stop_if_asked()
                 with uninterrupted():
                     started = time.perf_counter()
                     metrics = self.warmup.step(self.learner, state.warmup_step, episodes)
@@ -113,9 +126,13 @@ class Trainer:
         with uninterrupted():
             results = self.state.results
             results["success_before_rl"] = self._record("before_rl", rollouts) if warmed else results["success_base"]
-            with new_folder(self.folder.path / "reference") as partial:
+            with new_folder(self.folder.path / "reference", self.ranks) as partial:
                 save_model(partial, self.policy, self.chat.tokenizer)
-            self.reference = self.policy.frozen_copy() if self.config.algo.kl else None
+            if self.policy.adapters:  # Those of the warm-up become part of the base, which is the reference.
+                self.policy = make_trainable(
+                    self.policy.frozen_copy(), self.config.learner, self.ranks, self.config.seed
+                )
+            self.keep_reference(self.policy.frozen_copy)
             self.state.in_rl = True
             self.learner = Learner(self.policy, self.config.learner)
             self._save()
@@ -140,6 +157,7 @@ class Trainer:
                 if state.step >= config.steps:
                     return
                 assert self._loop
+                self._stop_if_asked()
                 metrics = self._step(self._loop)
                 logger.info(
                     "Step %d/%d  success %3.0f%%  reward %.2f  calls %.1f  entropy %.3f  %.0f s  %s",
@@ -175,8 +193,9 @@ class Trainer:
         with uninterrupted():
             success = self._record("final", rollouts) if trained else self.state.results["success_before_rl"]
             results: dict[str, Any] = {**self.state.results, "success": success}
-            with new_folder(self.folder.path / "model") as partial:
+            with new_folder(self.folder.path / "model", self.ranks) as partial:
                 save_model(partial, self.policy, self.chat.tokenizer)
+            save_adapters(self.folder.path, self.policy)
             best = Checkpoints(self.folder.path).best()
             results |= {
                 "test_tasks": min(len(self.data.test.tasks), self.config.eval.limit),
@@ -187,7 +206,8 @@ class Trainer:
                 **self.state.provenance,
             }
             self.folder.write_summary(results)
-        print_results(self.folder, results)
+        if not self.ranks.index:
+            print_results(self.folder, results)
 
     def _evaluate(self, suite: Suite, limit: int, label: str) -> list[Rollout]:
         return self.actor.evaluate(suite, limit, label) if limit and suite.tasks else []

@@ -1,15 +1,14 @@
 """`toolgym trm collect`: episodes on training tasks, from a local model or a teacher behind an API."""
 
 import logging
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...agents.trace import Job
+from ...agents.trace import Job, Rollout
 from ...evals.build import Suite, load_suite
 from ...evals.display import progress
 from ...evals.launch import anchor_paths
-from ...evals.players import Player, make_runner, play_jobs
+from ...evals.players import Player, checked_for_failures, make_runner, play_jobs
 from ...evals.run_folder import RunFolder
 from ..config import TrainConfig
 from ..data import load_data
@@ -24,7 +23,10 @@ def run(config: CollectConfig) -> None:
     inputs = load_suite(config.env).hashes()
     suite = load_data(TrainConfig(env=config.env)).train
     runner, player = make_runner(config)
-    play = partial(play_jobs, runner, config.max_failure_rate)
+
+    def play(suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None) -> list[Rollout]:
+        return checked_for_failures(play_jobs(runner, suite, jobs, temperature, label), config.max_failure_rate)
+
     logger.info("Next: toolgym trm label data=%s", collect(config, suite, play, inputs | player))
 
 

@@ -3,12 +3,14 @@
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from transformers import AutoConfig
 
 from ...agents.loading import loading, revision_of
+from ...agents.ranks import ALONE, Ranks
 from ...envs import Episode, InputError
 from ...envs.errors import Changed
 from ...evals.build import Suite
@@ -34,8 +36,11 @@ logger = logging.getLogger(__name__)
 class CallRewards:
     """Without a weight for `trm` it only labels, for the log."""
 
-    def __init__(self, config: TrainConfig, suite: Suite, provenance: dict[str, str]) -> None:
+    def __init__(self, config: TrainConfig, suite: Suite, provenance: dict[str, str], ranks: Ranks = ALONE) -> None:
         self._config, self._options, self._suite, self._provenance = config, config.reward.trm, suite, provenance
+        self._ranks = ranks
+        if ranks.count > 1 and config.reward.weights.get("trm") and (self._options.online or not self._options.model):
+            raise InputError("Several ranks cannot train a reward model. Give reward.trm.model=, without online.")
         self._scorer: CallScorer | None = load_scorer(config, suite) if self._options.model else None
         self.fitter: Fitter | None = None
         if self._options.base:
@@ -85,7 +90,7 @@ class CallRewards:
     def score(self, episodes: Sequence[Episode]) -> dict[int, Label]:
         """Write the scores into the steps' `info`. Returns rule labels, by the episode's index."""
         if self._scorer:
-            annotate(episodes, self._scorer)
+            annotate(episodes, partial(self._ranks.divide, work=self._scorer, key=lambda episode: episode.task_id))
         played = [index for index, episode in enumerate(episodes) if not episode.failure]
 
         def labelled(chosen: list[int]) -> dict[int, Label]:
@@ -94,7 +99,11 @@ class CallRewards:
         if self.fitter:
             return labelled(played)
         try:
-            return labelled(played[:LOGGED_EPISODES]) if self._config.algo.log_useful_calls else {}
+            return (
+                labelled(played[:LOGGED_EPISODES])
+                if self._config.algo.log_useful_calls and not self._ranks.index
+                else {}
+            )
         except Exception as error:  # These labels serve only the log, which is no reason to stop a run.
             logger.warning("This step's calls could not be labelled: %s: %s", type(error).__name__, error)
             return {}
