@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := envs agents rewards evals training
 
-.PHONY: setup train test lint types pytest
+.PHONY: setup train test test-vllm lint types pytest
 
 setup: .venv/installed
 
@@ -18,6 +18,10 @@ test: lint types pytest
 
 pytest: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-vllm: setup
+	.ci/backends vllm
+	build/vllm/bin/python -m pytest tests/test_vllm.py
 
 lint: setup
 	$(BIN)/ruff check .

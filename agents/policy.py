@@ -77,6 +77,13 @@ class Policy:
         whole = ((name, sharding.whole(own)) for name, own in self.model.named_parameters())
         return ((name, own.detach()) for name, own in (self.adapters.merged() if self.adapters else whole))
 
+    def tied_names(self) -> dict[str, list[str]]:
+        """The further names of those `weights` that have several."""
+        names: dict[Tensor, list[str]] = {}
+        for name, parameter in self._skeleton.named_parameters(remove_duplicate=False):
+            names.setdefault(parameter, []).append(name)
+        return {first: others for first, *others in names.values() if others}
+
     def frozen_copy(self, dtype: torch.dtype = torch.float32, device: str | None = None) -> "Policy":
         """A plain model with weights of that type. Buffers stay in fp32: rotary frequencies need the precision."""
         twin = copy.copy(self)

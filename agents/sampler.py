@@ -31,6 +31,16 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # Under the request's temperature, or 1 if it is greedy.
     finish: Literal["stop", "length"] | None = None
 
+    def add(self, request: Request, token: int, logprob: float) -> bool:
+        """Returns whether that was the last."""
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        if token in request.stop_ids or request.should_stop(self.ids):
+            self.finish = "stop"
+        elif len(self.ids) >= request.max_tokens:
+            self.finish = "length"
+        return self.finish is not None
+
 
 class Sampler(Protocol):
     def submit(self, request: Request) -> None: ...
@@ -39,6 +49,9 @@ class Sampler(Protocol):
         """Advance the open requests, and return those that have finished."""
 
     def release(self, episode: int) -> None: ...
+
+    def rest(self) -> None:
+        """No request is open, and the learner may need the memory."""
 
     def sync(self, policy: Policy) -> None:
         """Take the policy's weights, and forget all that the old ones computed."""
@@ -79,6 +92,9 @@ class TorchSampler(ABC):
         self._open.pop(episode, None)
         self._drop(episode)
 
+    def rest(self) -> None:  # noqa: B027
+        """The cache went with the last episode."""
+
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:
         plain = dict(self._policy.model.named_parameters())
@@ -98,16 +114,10 @@ class TorchSampler(ABC):
         tokens, logprobs = draw(logits, temperatures, [rng.random() for _, _, rng in served])
         finished = []
         for (request, completion, _), token, logprob in zip(served, tokens, logprobs, strict=True):
-            completion.ids.append(token)
-            completion.logprobs.append(logprob)
-            if token in request.stop_ids or request.should_stop(completion.ids):
-                completion.finish = "stop"
-            elif len(completion.ids) >= request.max_tokens:
-                completion.finish = "length"
+            if completion.add(request, token, logprob):
+                finished.append(self._open.pop(request.episode)[1])
             else:
                 self._extend(request.episode, token)
-                continue
-            finished.append(self._open.pop(request.episode)[1])
         return finished
 
 

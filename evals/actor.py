@@ -5,11 +5,13 @@ import logging
 from collections.abc import Sequence
 
 from ..agents.chat import Chat
+from ..agents.engines import default_engine, open_sampler
 from ..agents.hardware import Hardware, detect
-from ..agents.loading import load_chat, make_sampler
+from ..agents.loading import load_chat
 from ..agents.policy import Policy
 from ..agents.rollout import Agent, Limits
 from ..agents.trace import Job, Rollout
+from ..envs import InputError
 from .build import Suite
 from .config import RunConfig
 from .players import checked_for_failures, evaluation_jobs, play_jobs
@@ -45,13 +47,20 @@ class Actor:
             limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length, is_whole_context=True)
         if policy.rows_reason:
             logger.warning("The model runs on plain rows, which is slower, because %s.", policy.rows_reason)
-        self.agent = Agent(chat, make_sampler(policy), limits)
+        own = config.sampler
+        engine = "vllm" if own.servers else own.engine or default_engine(policy.device.type)
+        if (own.servers and own.engine == "embedded") or (own.options and (own.servers or engine != "vllm")):
+            raise InputError("sampler.servers are vLLM's, and sampler.options are for vLLM in this process.")
+        if engine == "vllm":
+            logger.info("Sampler: vLLM, %s", f"at {', '.join(own.servers)}" if own.servers else "in this process")
+        self.agent = Agent(chat, open_sampler(policy, limits, engine, own.servers, own.folder, own.options), limits)
         self._config, self._ranks = config, policy.ranks
 
     def play(self, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None = None) -> list[Rollout]:
         rollouts = self._ranks.divide(
             jobs, lambda own: play_jobs(self.agent, suite, own, temperature, label), key=lambda job: job.task_id
         )
+        self.agent.sampler.rest()
         return checked_for_failures(rollouts, self._config.max_failure_rate)
 
     def evaluate(self, suite: Suite, limit: int | None, label: str) -> list[Rollout]:

@@ -80,6 +80,14 @@ class SamplingConfig(Options):
 
 
 @dataclass
+class SamplerConfig(Options):
+    engine: Annotated[str, Field(pattern="^(embedded|vllm)$")] | None = None
+    servers: list[str] = field(default_factory=list)  # vLLM servers, in place of an engine in this process.
+    folder: str | None = None  # Where the servers read new weights.
+    options: dict[str, Any] = field(default_factory=dict)  # Keywords for vLLM's `LLM`.
+
+
+@dataclass
 class EndpointConfig(Options):
     url: str | None = None
     key_variable: str = "TOOLGYM_API_KEY"  # The key itself is never an option, since options are stored.
@@ -101,6 +109,7 @@ class RunConfig(CommandConfig):
     env: EnvConfig = field(default_factory=EnvConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    sampler: SamplerConfig = field(default_factory=SamplerConfig)
     model: str | None = None
     chat_template: bool | None = None
     device: str | None = None

@@ -9,7 +9,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from ..envs import InputError
@@ -19,6 +19,14 @@ from .config import RULES, CommandConfig, RunConfig
 
 Config = TypeVar("Config", bound=CommandConfig)
 Section = TypeVar("Section")
+
+
+def _needed() -> None:
+    raise InterpolationResolutionError("this experiment needs it to be given")
+
+
+# OmegaConf's own mark for a missing value does not replace a default.
+OmegaConf.register_new_resolver("needed", _needed, replace=True)
 
 
 def checked(schema: type[Section], options: Any) -> Section:
@@ -56,7 +64,9 @@ def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
     """Hydra would advise adding the mistyped option with "+"."""
     plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
     names = list(option_names(plain))
-    open_ended = ("hydra", "reward.weights.", "reward.terms.", "env.options.", "env.columns.", "env.parts.", "files.")
+    open_ended: tuple[str, ...]
+    open_ended = ("hydra", "experiment", "reward.weights.", "reward.terms.", "files.", "sampler.options.")
+    open_ended += ("env.options.", "env.columns.", "env.parts.")
     if not any(argument.startswith(("-c", "--config")) for argument in arguments):
         for name in (argument.partition("=")[0] for argument in arguments if "=" in argument):
             if name[:1].isalpha() and name not in names and not name.startswith(open_ended):

@@ -24,7 +24,7 @@ from toolgym.evals.summary import print_summary, summarise
 from toolgym.rewards.trm import annotate
 
 # Options that say how an evaluation is carried out, and not what it measures.
-FREE = ("resume", "device", "endpoint", "sampling.concurrency", "max_failure_rate")
+FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate")
 logger = logging.getLogger("toolgym.evals")
 
 

@@ -91,7 +91,7 @@ def server(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
             mock.requests.append(request | {"key": self.headers["Authorization"]})
             status, body = mock.answer(request)
             self.send_response(status)

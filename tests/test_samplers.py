@@ -1,12 +1,11 @@
-import random
-
 import pytest
 import torch
-from tiny import VOCABULARY, stock_logprobs, tiny_model
+from sampling import advance, assert_matches, branching_episodes, tokens
+from tiny import tiny_model
 
 from toolgym.agents.loading import make_sampler
 from toolgym.agents.policy import Policy
-from toolgym.agents.sampler import Request, draw
+from toolgym.agents.sampler import draw
 from toolgym.agents.trace import Trace
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -19,39 +18,10 @@ MODELS = {
 }
 
 
-def tokens(count, seed=0):
-    return random.Random(seed).choices(range(2, VOCABULARY), k=count)
-
-
-def advance(sampler, traces, length=6, temperature=0.7):
-    for episode, trace in traces.items():
-        sampler.submit(Request(episode, trace.ids, length + episode % 3, temperature, f"{episode}/{len(trace.ids)}"))
-    waiting = len(traces)
-    while waiting:
-        for completion in sampler.step():
-            traces[completion.episode].add_reply(completion.ids, completion.logprobs)
-            waiting -= 1
-
-
-def assert_matches(model, traces, temperature=0.7, tolerance=1e-4):
-    for trace in traces.values():
-        assert stock_logprobs(model, trace, temperature).tolist() == pytest.approx(trace.logprobs, abs=tolerance)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", MODELS)
 def test_logprobs_are_the_stock_models_through_steps_cuts_and_releases(kind, device):
-    sampler = make_sampler(Policy(tiny_model(kind, **MODELS[kind]).to(device)))
-    traces = {n: Trace(tokens(150) + tokens(5, n // 2)) for n in range(4)}
-    advance(sampler, traces)
-    start, end = traces[1].spans.pop()
-    traces[1] = Trace(traces[1].ids[: end - 3], [(start, end - 3)], traces[1].logprobs[:-3])
-    sampler.release(0)
-    traces[4] = Trace(tokens(150))
-    del traces[0]
-    for n, trace in traces.items():
-        trace.ids += tokens(n * 20, n)
-    advance(sampler, traces)
+    traces = branching_episodes(make_sampler(Policy(tiny_model(kind, **MODELS[kind]).to(device))))
     assert_matches(tiny_model(kind, **MODELS[kind]).eval(), traces)
 
 

@@ -22,6 +22,7 @@ FREE_ON_RESUME = (
     "save_every",
     "device",
     "precision",
+    "sampler",
     "sampling.concurrency",
     "sampling.max_episode_tokens",
     "learner.micro_batch_tokens",
@@ -62,8 +63,8 @@ def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
     options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
     for name in given_options():
         value, old = OmegaConf.select(asked, name), OmegaConf.select(options, name)
-        if name in FREE_ON_RESUME:
-            OmegaConf.update(options, name, value)
+        if name in FREE_ON_RESUME or name.startswith("sampler."):
+            OmegaConf.update(options, name, value, merge=False)
         elif name != "out" and value != old and not (name in ("env", "reward", "algo") and _same_choice(value, old)):
             raise InputError(
                 f"{name} differs from that of the run in {folder}. "

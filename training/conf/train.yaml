@@ -6,3 +6,4 @@ defaults:
   - algo: grpo
   - common
   - _self_
+  - experiment: null

@@ -31,7 +31,7 @@ def run(config: CollectConfig) -> None:
 
 
 def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
-    free = ("tasks", "device", "precision", "sampling", "endpoint", "max_failure_rate")
+    free = ("tasks", "device", "precision", "sampling", "sampler", "endpoint", "max_failure_rate")
     with (
         RunFolder.continued(config, "collect", free, inputs) as folder,
         progress("Collecting", config.tasks) as advance,

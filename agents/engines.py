@@ -1,0 +1,63 @@
+"""Choosing a sampler, and holding an outside engine to the policy before it is trusted."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ..envs.errors import BackendError
+from .loading import make_sampler
+from .policy import Policy
+from .rollout import Limits
+from .sampler import Request, Sampler
+from .trace import Trace
+
+MAX_GAP = 0.1
+
+
+def default_engine(device: str) -> str:
+    return "vllm" if device != "cpu" and importlib.util.find_spec("vllm") else "embedded"
+
+
+def open_sampler(
+    policy: Policy, limits: Limits, engine: str, servers: Sequence[str], folder: str | None, options: Mapping[str, Any]
+) -> Sampler:
+    sampler: Sampler
+    if servers:
+        from .server_sampler import ServerSampler
+
+        sampler = ServerSampler(policy, servers, folder, limits.concurrency)
+    elif engine == "vllm":
+        from .vllm_sampler import VllmSampler
+
+        sampler = VllmSampler(policy, limits.max_episode_tokens, options)
+    else:
+        return make_sampler(policy)
+    check_sampler(sampler, policy, min(8, limits.max_episode_tokens // 2), 16 * max(1, len(servers)))
+    return sampler
+
+
+def check_sampler(sampler: Sampler, policy: Policy, length: int = 8, count: int = 16) -> None:
+    """Its log-probabilities must be the policy's. The temperature is not 1, so that ignoring it shows."""
+
+    def sample() -> list[Trace]:
+        traces = [Trace([number + 2] * length) for number in range(count)]
+        for number, trace in enumerate(traces):
+            sampler.submit(Request(number, trace.ids, length, 0.5, str(number)))
+        while not all(trace.spans for trace in traces):
+            for completion in sampler.step():
+                traces[completion.episode].add_reply(completion.ids, completion.logprobs)
+                sampler.release(completion.episode)
+        sampler.rest()
+        return traces
+
+    def gaps(traces: list[Trace]) -> list[float]:
+        rows = zip(traces, policy.logprobs(traces, 0.5).view(len(traces), -1).tolist(), strict=True)
+        return [fmean(abs(a - b) for a, b in zip(trace.logprobs, own, strict=True)) for trace, own in rows]
+
+    traces = [trace for own in policy.ranks.each(sample) for trace in own]
+    if (gap := fmean(policy.apply(gaps, traces, 1024))) > MAX_GAP:
+        raise BackendError(
+            f"vLLM's log-probabilities are {gap:.2f} from the model's on average. A server needs the same model, and "
+            "--logprobs-mode processed_logprobs. sampler.engine=embedded does without vLLM."
+        )

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - torl
+  - override /reward: trm

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - procedure_baseline
+  - override /reward: procedural

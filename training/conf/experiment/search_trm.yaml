@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - search_r1
+  - override /reward: trm
