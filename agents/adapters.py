@@ -33,6 +33,7 @@ class Adapters:
             inject_adapter_in_model(self._config, model)
         self._layers = {name: model.get_submodule(name) for name in names}
         self._model = model.eval()
+        self.changed = {f"{name}.weight" for name in names}
 
     @property
     def parameters(self) -> dict[str, Tensor]:

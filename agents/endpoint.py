@@ -128,6 +128,14 @@ class EndpointAgent:
             on_finish(index, rollouts[index])
         return rollouts
 
+    def _complete(self, messages: Sequence[Message], options: dict[str, Any]) -> Answer:
+        try:
+            return self.endpoint.complete(messages, **options)
+        except TooLong:  # A server counts the reply's whole limit against the context, though less may do.
+            return self.endpoint.complete(
+                messages, **{k: v for k, v in options.items() if k != "max_completion_tokens"}
+            )
+
     def _play(self, env: ToolEnv, rollout: Rollout, temperature: float) -> None:
         episode, names, usages = rollout.episode, ToolNames(), []
         episode.messages, info = env.reset(options={"task_id": episode.task_id})
@@ -141,7 +149,7 @@ class EndpointAgent:
             if self.native_calls and (more := info.get("tools") or info.get("new_tools")):
                 options["tools"] = [*options.get("tools", ()), *names.offer(more)]
             try:
-                written, cut_off, usage = self.endpoint.complete(sent, **options)
+                written, cut_off, usage = self._complete(sent, options)
                 usages.append(usage)
             except TooLong:
                 if not episode.steps:

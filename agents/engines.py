@@ -1,6 +1,7 @@
 """Choosing a sampler, and holding an outside engine to the policy before it is trusted."""
 
 import importlib.util
+import random
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -22,26 +23,27 @@ def default_engine(device: str) -> str:
 def open_sampler(
     policy: Policy, limits: Limits, engine: str, servers: Sequence[str], folder: str | None, options: Mapping[str, Any]
 ) -> Sampler:
-    sampler: Sampler
+    length = min(8, limits.max_episode_tokens // 2)
     if servers:
         from .server_sampler import ServerSampler
 
-        sampler = ServerSampler(policy, servers, folder, limits.concurrency)
-    elif engine == "vllm":
+        remote = ServerSampler(policy, servers, folder, limits.concurrency)
+        for alone in remote.each_server():
+            check_sampler(alone, policy, length)
+        return remote
+    if engine == "vllm":
         from .vllm_sampler import VllmSampler
 
-        sampler = VllmSampler(policy, limits.max_episode_tokens, options)
-    else:
-        return make_sampler(policy)
-    check_sampler(sampler, policy, min(8, limits.max_episode_tokens // 2), 16 * max(1, len(servers)))
-    return sampler
+        check_sampler(local := VllmSampler(policy, limits.max_episode_tokens, options), policy, length)
+        return local
+    return make_sampler(policy)
 
 
-def check_sampler(sampler: Sampler, policy: Policy, length: int = 8, count: int = 16) -> None:
+def check_sampler(sampler: Sampler, policy: Policy, length: int = 8) -> None:
     """Its log-probabilities must be the policy's. The temperature is not 1, so that ignoring it shows."""
 
     def sample() -> list[Trace]:
-        traces = [Trace([number + 2] * length) for number in range(count)]
+        traces = [Trace(random.Random(number).choices(range(2, 200), k=length)) for number in range(16)]
         for number, trace in enumerate(traces):
             sampler.submit(Request(number, trace.ids, length, 0.5, str(number)))
         while not all(trace.spans for trace in traces):

@@ -70,12 +70,21 @@ class Policy:
         """From now on, all ranks must make each call together."""
         self.ranks = ranks
         if ranks.count > 1:
-            sharding.shard(self.model)
+            sharding.shard(self.model, self.dtype)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole, with any adapters merged, and under the names of the stock model."""
         whole = ((name, sharding.whole(own)) for name, own in self.model.named_parameters())
         return ((name, own.detach()) for name, own in (self.adapters.merged() if self.adapters else whole))
+
+    def sampling_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """`weights` in the computing type. Rounding to the nearest would undo a merged adapter's small changes."""
+        rng = torch.Generator(self.device).manual_seed(0)
+        for name, weight in self.weights():
+            if self.adapters and self.dtype == torch.bfloat16 and name in self.adapters.changed:
+                noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32, device=weight.device)
+                weight = ((weight.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
+            yield name, weight.to(self.dtype)
 
     def tied_names(self) -> dict[str, list[str]]:
         """The further names of those `weights` that have several."""

@@ -78,5 +78,5 @@ def join(device: str) -> Ranks:
         torch.cuda.set_device(own)
     if not dist.is_initialized():  # A sweep's jobs share one group.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo", timeout=_TIMEOUT)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(dist.get_rank(), dist.get_world_size())

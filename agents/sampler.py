@@ -98,7 +98,7 @@ class TorchSampler(ABC):
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:
         plain = dict(self._policy.model.named_parameters())
-        for name, weight in policy.weights():
+        for name, weight in policy.sampling_weights():
             if name in plain:
                 plain[name].copy_(weight)
             for module, kind in self._packed.get(name, ()):

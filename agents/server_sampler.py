@@ -1,5 +1,6 @@
 """One or more vLLM servers as the sampler. New weights reach them through a folder that they can read."""
 
+import copy
 import json
 import tempfile
 import time
@@ -38,6 +39,12 @@ class ServerSampler:
         self._homes: dict[int, str] = {}
         self.sync(policy)
 
+    def each_server(self) -> list["ServerSampler"]:
+        alone = [copy.copy(self) for _ in self._urls]
+        for sampler, url in zip(alone, self._urls, strict=True):
+            sampler._urls = [url]
+        return alone
+
     def submit(self, request: Request) -> None:
         # By the first prompt, so that a group's episodes share a server's cache, and each keeps to it.
         url = self._homes.setdefault(request.episode, self._urls[hash(tuple(request.ids)) % len(self._urls)])
@@ -68,6 +75,8 @@ class ServerSampler:
             with tempfile.TemporaryDirectory(prefix="toolgym-weights-", dir=self._folder or None) as folder:
                 save_file(weights, Path(folder, "model.safetensors"))
                 save_config(policy, folder)
+                for path in (Path(folder), *Path(folder).iterdir()) if self._folder else ():
+                    path.chmod(0o755)  # A server may run as another user. The given folder decides who gets in.
                 list(self._threads.map(lambda url: self._tried(url, lambda: self._load(url, folder)), self._urls))
 
         policy.ranks.first(push)

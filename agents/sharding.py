@@ -21,15 +21,17 @@ def layers_of(model: Any) -> list[nn.Module]:
     return list(layers)
 
 
-def shard(model: Any) -> None:
+def shard(model: Any, dtype: torch.dtype) -> None:
     """The output layer stays whole, since ranks call it unequally often and so could not gather it in step."""
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
     layers = layers_of(model)
     others = set(model.base_model.parameters()) - {own for layer in layers for own in layer.parameters()}
+    # Autocast alone would keep a cast of every whole layer for the backward pass.
+    precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for layer in layers:
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
     fully_shard(model.base_model, mesh=mesh, ignored_params=others)
 
 

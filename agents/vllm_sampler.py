@@ -35,8 +35,8 @@ def sampling_options(request: Request) -> dict[str, Any]:
 def engine_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     """A tied weight goes under each of its names. vLLM may hold a copy for each, and would leave one stale."""
     twins = policy.tied_names()
-    for name, weight in policy.weights():
-        yield from ((own, weight.to(policy.dtype)) for own in (name, *twins.get(name, ())))
+    for name, weight in policy.sampling_weights():
+        yield from ((own, weight) for own in (name, *twins.get(name, ())))
 
 
 def save_config(policy: Policy, folder: str) -> None:
@@ -46,7 +46,16 @@ def save_config(policy: Policy, folder: str) -> None:
 
 
 class VllmSampler:
+    _has_started = False
+
     def __init__(self, policy: Policy, max_tokens: int, options: Mapping[str, Any]) -> None:
+        # An engine keeps its memory pool, changes transformers' classes, and ends the process group with itself.
+        if VllmSampler._has_started:
+            raise InputError("vLLM starts only once in a process. Run a sweep's jobs as commands of their own.")
+        if policy.ranks.count == 1 and policy.device.index:
+            raise InputError(
+                f"vLLM takes the first GPU. Give CUDA_VISIBLE_DEVICES={policy.device.index} and device=cuda."
+            )
         # Tensors can be handed only to an engine in this process.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -71,9 +80,15 @@ class VllmSampler:
             "enable_prefix_caching": True,
             "enable_sleep_mode": self._can_sleep,
             "distributed_executor_backend": "external_launcher" if policy.ranks.count > 1 else "uni",
-            "gpu_memory_utilization": 0.3,
         }
-        self._llm = vllm.LLM(self._folder.name, **settings | dict(options))
+        VllmSampler._has_started = True
+        try:
+            self._llm = vllm.LLM(self._folder.name, **settings | dict(options))
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"vLLM cannot start: {error}\nLower sampling.max_episode_tokens, raise "
+                "+sampler.options.gpu_memory_utilization, or give sampler.engine=embedded."
+            ) from error
         self.sync(policy)
         self.rest()
 

@@ -41,7 +41,7 @@ def choose_defaults(config: RunConfig) -> tuple[Hardware, Chat]:
 
 
 class Actor:
-    def __init__(self, config: RunConfig, chat: Chat, policy: Policy) -> None:
+    def __init__(self, config: RunConfig, chat: Chat, policy: Policy, *, shares_gpu: bool = False) -> None:
         limits = Limits(**dataclasses.asdict(config.sampling))
         if policy.context_length and policy.context_length <= limits.max_episode_tokens:
             limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length, is_whole_context=True)
@@ -53,15 +53,32 @@ class Actor:
             raise InputError("sampler.servers are vLLM's, and sampler.options are for vLLM in this process.")
         if engine == "vllm":
             logger.info("Sampler: vLLM, %s", f"at {', '.join(own.servers)}" if own.servers else "in this process")
-        self.agent = Agent(chat, open_sampler(policy, limits, engine, own.servers, own.folder, own.options), limits)
-        self._config, self._ranks = config, policy.ranks
+        options = {"gpu_memory_utilization": 0.3 if shares_gpu else 0.8} | own.options
+        self.agent = Agent(chat, open_sampler(policy, limits, engine, own.servers, own.folder, options), limits)
+        self._config, self._ranks, self.engine = config, policy.ranks, engine
+        self._newer: Policy | None = None
 
-    def play(self, suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None = None) -> list[Rollout]:
+    def follow(self, policy: Policy) -> None:
+        """The sampler gets the weights when it is next needed. That can fail, so it is no part of an update."""
+        self._newer = policy
+
+    def play(
+        self,
+        suite: Suite,
+        jobs: Sequence[Job],
+        temperature: float,
+        label: str | None = None,
+        earlier: Sequence[Rollout] = (),
+    ) -> list[Rollout]:
+        """Failures are held against these rollouts and the `earlier` ones of the same batch."""
+        if self._newer:
+            self.agent.sampler.sync(self._newer)
+            self._newer = None
         rollouts = self._ranks.divide(
             jobs, lambda own: play_jobs(self.agent, suite, own, temperature, label), key=lambda job: job.task_id
         )
         self.agent.sampler.rest()
-        return checked_for_failures(rollouts, self._config.max_failure_rate)
+        return checked_for_failures([*earlier, *rollouts], self._config.max_failure_rate)[len(earlier) :]
 
     def evaluate(self, suite: Suite, limit: int | None, label: str) -> list[Rollout]:
         """One greedy episode of each of the suite's first tasks."""

@@ -79,4 +79,8 @@ def make_runner(config: PlayConfig) -> tuple[Runner, dict[str, str]]:
     hardware, chat = choose_defaults(config)
     assert config.model and config.precision
     actor = Actor(config, chat, load_policy(config.model, hardware.device, config.precision))
-    return actor.agent, about | {"model": config.model, "model_revision": revision_of(config.model)}
+    return actor.agent, about | {
+        "model": config.model,
+        "model_revision": revision_of(config.model),
+        "sampler": actor.engine,
+    }

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import platform
+import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
@@ -135,7 +136,8 @@ class RunFolder:
         write_atomically(file, json.dumps(stored | dict(inputs), indent=2) + "\n")
 
     def write_summary(self, results: Mapping[str, Any]) -> None:
-        versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+        extras = {name: sys.modules[name].__version__ for name in ("peft", "vllm") if name in sys.modules}
+        versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES} | extras
         summary = {"version": FORMAT_VERSION, **results, "packages": versions}
         write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
 

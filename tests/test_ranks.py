@@ -63,6 +63,10 @@ def test_two_ranks_give_the_gradients_of_one(folder, case):
     assert metrics["grad_norm"] > 0.01 and sum(own.any() for own in gradients) > len(gradients) / 2
     for rank in range(2):
         found = torch.load(folder / f"gradients{rank}.pt")[case]
+        if case == "bf16":
+            ours, theirs = (torch.cat([own.flatten() for own in side]) for side in (found[1], gradients))
+            assert ours.dtype == torch.float32 and (ours - theirs).norm() < 0.05 * theirs.norm()
+            continue
         assert found[0] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
         torch.testing.assert_close(found[1], gradients, atol=1e-5, rtol=1e-3)
 

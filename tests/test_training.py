@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from toolgym.agents.policy import Policy
 from toolgym.agents.sampler import TorchSampler
+from toolgym.envs.errors import BackendError
 from toolgym.envs.filesystem import FilesystemEnv
 from toolgym.training import checkpoints, policy_update
 from toolgym.training.checkpoints import Checkpoints, Progress
@@ -294,3 +295,20 @@ def test_fresh_draws_make_up_for_groups_without_signal_and_are_not_measured(opti
         useful[refills] = len({episode["group"] for episode in episodes if any(episode["advantages"])})
     assert useful[0] < useful[20] == steps[0]["groups"] == 7 < steps[20]["groups"]
     assert steps[0]["success"] == steps[20]["success"]
+
+
+def test_weights_that_cannot_reach_the_sampler_leave_no_step_half_done(options, trained_run, monkeypatch, capsys):
+    sync, calls = TorchSampler.sync, []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise BackendError("The server is gone.")
+        sync(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchSampler, "sync", failing)
+        assert "server is gone" in refused(capsys, "train", *options, "out=run")
+    assert Checkpoints(Path("run")).stored()[-1].step == 1
+    toolgym("train", "resume=run")
+    assert_same_run(Path("run"), trained_run)

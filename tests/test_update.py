@@ -175,6 +175,19 @@ def test_adapters_leave_the_base_as_the_reference_and_reach_the_sampler_merged(k
     assert policy.logprobs([fresh]).tolist() == pytest.approx(drawn.logprobs, abs=1e-4)
 
 
+def test_an_adapters_small_change_survives_merging_in_bf16():
+    policy = make_trainable(
+        Policy(tiny_model(intermediate_size=4096).bfloat16(), torch.bfloat16), LearnerConfig(lora_rank=2), ALONE, 0
+    )
+    name = "model.layers.0.mlp.up_proj.weight"
+    base = dict(policy.weights())[name]
+    torch.nn.init.normal_(policy.model.model.layers[0].mlp.up_proj.lora_B["default"].weight, std=2e-4)
+    change, sampled = (dict(own)[name].float() - base for own in (policy.weights(), policy.sampling_weights()))
+    nearest = (base + change).bfloat16().float() - base
+    assert (nearest * change).sum() < 0.3 * change.square().sum()
+    assert (sampled * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
+
+
 def test_a_batch_without_signal_moves_no_weight():
     learner = new_learner()
     metrics = policy_update.update(

@@ -26,17 +26,18 @@ CASES = {
     "one forest each": (12, {"micro_batch_tokens": 10_000, "train_embeddings": True}),
     "many forests": (11, {"micro_batch_tokens": 70, "gradient_checkpointing": True}),
     "nothing for one rank": (1, {"micro_batch_tokens": 10_000}),
+    "bf16": (12, {"micro_batch_tokens": 100, "lora_rank": 2}, torch.bfloat16),
     "adapters": (12, {"micro_batch_tokens": 100, "lora_rank": 2, "gradient_checkpointing": True}),
 }
 
 
-def gradients(ranks, count, options):
+def gradients(ranks, count, options, dtype=torch.float32):
     """The metrics and whole gradients of policy and critic, after one optimiser step has been taken."""
     config, algo = LearnerConfig(**options, max_grad_norm=0.01), AlgoConfig(kl=0.1, critic_lr=1e-3)
     traces = branching_traces(random.Random(0))[:count]
     for trace in traces:
         trace.logprobs = Policy(tiny_model()).logprobs([trace]).tolist()
-    policy, reference = make_trainable(Policy(tiny_model()), config, ranks, 0), Policy(tiny_model(seed=1))
+    policy, reference = make_trainable(Policy(tiny_model(), dtype), config, ranks, 0), Policy(tiny_model(seed=1))
     reference.shard(ranks)
     learner, critic = Learner(policy, config, 1e-3), Critic(policy, algo, config)
     examples = [policy_update.Example(own, [(-1.0) ** n] * len(own.trained)) for n, own in enumerate(traces)]

@@ -35,7 +35,7 @@ def check_options(config: TrainConfig) -> None:
     if algo.refills and algo.name == "ppo" and not algo.contested_only:
         raise InputError("Under PPO every group has signal, so algo.refills needs algo.contested_only=true.")
     if config.learner.lora_rank and config.learner.train_embeddings:
-        raise InputError("LoRA trains its adapters alone, so leave learner.train_embeddings out.")
+        raise InputError("LoRA trains its adapters alone, so it needs learner.train_embeddings=false.")
     if algo.log_useful_calls is None:
         # Labelling runs the policy's calls again, many times. Only our own tools are known to be fit for that.
         ids = {env.id for env in parts_of(config.env).values() or [config.env]}

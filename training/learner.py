@@ -99,7 +99,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state may be from another number of ranks."""
         moments = {
-            index: {name: sharding.laid_out_like(value, self._parameters[index]).clone() for name, value in own.items()}
+            index: {name: sharding.laid_out_like(value, self._parameters[index]) for name, value in own.items()}
             for index, own in state["optimizer"]["state"].items()
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -62,7 +62,7 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
             example.reference = own
 
     parts = minibatches(groups, config)
-    if config.importance_cap:
+    if config.importance_cap and learns:
         # The first optimiser step finds its own, since no weight has moved by then.
         later = list({id(example): example for part in parts[1:] for example in part}.values())
         for example, own in zip(later, _logprobs(learner.policy, later, learner.budget, config), strict=True):

@@ -50,7 +50,7 @@ ON_CPU = Recipe(
 )
 # At temperature 1, nineteen in twenty searches are useful, which leaves a reward model nothing to tell apart.
 # PPO and a reward model train on every group, so their steps cost over twice as much.
-_SEARCH = replace(ON_CPU, steps=36, ppo_steps=18, trm_steps=18, warmup_episodes=24, trm_temperature=1.5)
+_SEARCH = replace(ON_CPU, steps=36, ppo_steps=16, trm_steps=18, warmup_episodes=24, trm_temperature=1.5)
 _PYTHON = replace(ON_CPU, steps=18, warmup_episodes=40)
 _ON_CPU_BY_ENV = {"ToolSearch-v0": _SEARCH, "ToolPython-v0": _PYTHON}
 _EASY_ON_CPU = {

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
 from ..agents.policy import Policy
+from ..agents.ranks import Ranks
 from ..agents.trace import Job, Rollout
 from ..evals.actor import Actor
 from ..evals.build import Suite
@@ -103,11 +105,13 @@ class Reinforcer:
             for group, task_id in enumerate(task_ids, first // size)
             for sample in range(size)
         ]
-        batch.rollouts += self._actor.play(self._suite, jobs, self._algo.temperature)
+        batch.rollouts += self._actor.play(self._suite, jobs, self._algo.temperature, earlier=batch.rollouts)
         batch.sampling += time.perf_counter() - started
         episodes = [rollout.episode for rollout in batch.rollouts]
         batch.labels |= {first + index: label for index, label in self._calls.score(episodes[first:]).items()}
-        batch.scores += score_all(self._reward, episodes[first:])
+        # A user's reward or estimator need not give the same on every rank, so each result is found once.
+        ranks = self._learner.policy.ranks
+        batch.scores += ranks.divide(episodes[first:], partial(score_all, self._reward), key=id)
         for index, score in enumerate(batch.scores[first:], first):
             if score:
                 batch.set_advantages(index, [0.0] * len(score.steps))
@@ -116,7 +120,7 @@ class Reinforcer:
             groups = [own for own in groups if len({episodes[i].success for i in own if not episodes[i].failure}) > 1]
         if self._critic:
             return groups
-        _credit_steps(batch, groups, self._estimate)
+        _credit_steps(batch, groups, self._estimate, ranks)
         return [own for own in groups if any(any(batch.advantages.get(index, ())) for index in own)]
 
     def learn(self, step: int, batch: Batch) -> dict[str, float]:
@@ -127,7 +131,7 @@ class Reinforcer:
         drawn = (self._algo.tasks_per_step or 0) * batch.group_size
         metrics = measure(episodes[:drawn], batch.scores[:drawn]) | {"groups": len(groups)}
         metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
-        self._actor.agent.sampler.sync(self._learner.policy)
+        self._actor.follow(self._learner.policy)
         if self._critic and batch.valued:
             metrics |= self._critic.update(batch.grouped(batch.valued))
         metrics |= self._calls.learn(episodes, batch.labels)
@@ -148,9 +152,10 @@ class Reinforcer:
         return {name: part for name, part in (("critic", self._critic), ("trm", self._calls.fitter)) if part}
 
 
-def _credit_steps(batch: Batch, groups: Sequence[range], estimate: Estimator) -> None:
-    for group in groups:
-        for index, steps in zip(group, estimate([batch.scores[index] for index in group]), strict=True):
+def _credit_steps(batch: Batch, groups: Sequence[range], estimate: Estimator, ranks: Ranks) -> None:
+    estimates = ranks.first(lambda: [estimate([batch.scores[index] for index in group]) for group in groups])
+    for group, own in zip(groups, estimates, strict=True):
+        for index, steps in zip(group, own, strict=True):
             if steps:
                 batch.set_advantages(index, steps)
 

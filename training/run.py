@@ -62,6 +62,7 @@ def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:
         raise InputError("A resumed run stays in its folder: leave out= out.")
     options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
     for name in given_options():
+        name = "reward" if name == "experiment" else name  # It is what tells an experiment from its baseline.
         value, old = OmegaConf.select(asked, name), OmegaConf.select(options, name)
         if name in FREE_ON_RESUME or name.startswith("sampler."):
             OmegaConf.update(options, name, value, merge=False)

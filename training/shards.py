@@ -53,7 +53,7 @@ def load_state(folder: Path, device: torch.device, ranks: Ranks) -> dict[str, An
         )
         return tensors[note[_MARK]]
 
-    state: dict[str, Any] = _mapped(torch.load(folder / "learner.pt", "cpu", weights_only=True, mmap=True), blank)
+    state: dict[str, Any] = _mapped(torch.load(folder / "learner.pt", "cpu", weights_only=True), blank)
     if tensors:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # It says so even under `no_dist`.
         checkpoint.load(tensors, checkpoint_id=folder / "shards", no_dist=not mesh)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """From checked options to a running trainer: a new run, a resumed one or a dry one."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,12 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
         print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).first())
         return
 
-    ranks = join(hardware.device)
+    ranks, hashes = join(hardware.device), data.hashes(config)
+    own = dataclasses.asdict(config) | hashes
+    for name in (name for other in ranks.gather(own) for name in own if other[name] != own[name]):
+        raise InputError(
+            f"The ranks differ in {name}. Give all nodes the same files, and set what depends on their GPUs."
+        )
 
     def trainer_of(model: str | Path, state: Progress) -> Trainer:
         policy = make_trainable(_load(config, model), config.learner, ranks, config.seed)
@@ -42,7 +48,7 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
 
     def fresh() -> Trainer:
         assert config.model
-        trainer = trainer_of(config.model, Progress(data.hashes(config)))
+        trainer = trainer_of(config.model, Progress(dict(hashes)))
         trainer.state.provenance["model_revision"] = revision_of(config.model)
         return trainer
 
@@ -56,7 +62,7 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
     path = Path(config.resume).expanduser()
     with _held(ranks, lambda: RunFolder(path)) as folder:
         if stored := ranks.first(Checkpoints(path).stored):
-            _run(_restored(config, data, path, stored[-1], trainer_of), folder)
+            _run(_restored(config, hashes, path, stored[-1], trainer_of), folder)
         else:
             logger.info("The run has no checkpoint yet, so it starts again.")
             _run(fresh(), folder)
@@ -77,15 +83,23 @@ def _held(ranks: Ranks, take: Callable[[], RunFolder]) -> RunFolder:
 
 
 def _restored(
-    config: TrainConfig, data: Data, run: Path, state: Progress, trainer_of: Callable[[str | Path, Progress], Trainer]
+    config: TrainConfig,
+    hashes: dict[str, str],
+    run: Path,
+    state: Progress,
+    trainer_of: Callable[[str | Path, Progress], Trainer],
 ) -> Trainer:
     assert config.model and config.steps is not None
-    if not data.hashes(config).items() <= state.provenance.items():
+    if not hashes.items() <= state.provenance.items():
         raise InputError(f"The tasks, corpus or transcripts have changed since {run} began, so it cannot be continued.")
     if config.steps < state.step:
         raise InputError(f"{run} is already at step {state.step}, past steps={config.steps}.")
     logger.info("Resuming from %s", state.name)
     checkpoint = Checkpoints(run).folder / state.name
+    # Before vLLM starts, since models that are made later skip the hooks that FSDP needs.
+    reference = (
+        _load(config, run / "reference") if state.in_rl and config.algo.kl and not config.learner.lora_rank else None
+    )
     # Adapters go on from the weights that they began on.
     base = run / "reference" if state.in_rl else config.model
     trainer = trainer_of(base if config.learner.lora_rank else checkpoint, state)
@@ -93,7 +107,7 @@ def _restored(
         raise InputError(f"{config.model} has changed since {run} began, so its adapters no longer fit.")
     trainer.restore(load_state(checkpoint, trainer.policy.device, trainer.ranks))
     if state.in_rl:
-        trainer.keep_reference(lambda: _load(config, run / "reference"))
+        trainer.keep_reference(reference)
     return trainer
 
 

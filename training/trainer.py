@@ -1,5 +1,6 @@
 """A training run from its first evaluation to its last."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class Trainer:
     ) -> None:
         self.config, self.data, self.reward, self.chat, self.policy = config, data, reward, chat, policy
         self.state, self.ranks = state, policy.ranks
-        self.actor = Actor(config, chat, policy)
+        self.actor = Actor(config, chat, policy, shares_gpu=True)
         self.warmup = Warmup(config, data, chat, self.actor.agent.limits.max_episode_tokens)
         self.learner = Learner(self.policy, self.config.learner)
         self.reference: Policy | None = None
@@ -51,15 +52,15 @@ class Trainer:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.learner.load_state_dict(saved)
-        self.actor.agent.sampler.sync(self.policy)
-        self._restored = saved
+        self.actor.follow(self.policy)
+        self._restored = {name: saved[name] for name in ("critic", "trm") if name in saved}
 
-    def keep_reference(self, make: Callable[[], Policy]) -> None:
-        """`make` gives the model as it was before RL."""
+    def keep_reference(self, stored: Policy | None = None) -> None:
+        """The model as it was before RL, which is now unless that is `stored`."""
         if self.config.algo.kl and self.policy.adapters:
             self.reference = self.policy.without_adapters()
         elif self.config.algo.kl:
-            self.reference = make()
+            self.reference = stored or self.policy.frozen_copy()
             self.reference.model.requires_grad_(False)
             self.reference.shard(self.ranks)
 
@@ -120,7 +121,7 @@ class Trainer:
     def _enter_rl(self) -> None:
         if self.state.in_rl:
             return
-        self.actor.agent.sampler.sync(self.policy)
+        self.actor.follow(self.policy)
         warmed = self.state.warmup_step > 0
         rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the warmed model") if warmed else []
         with uninterrupted():
@@ -132,9 +133,12 @@ class Trainer:
                 self.policy = make_trainable(
                     self.policy.frozen_copy(), self.config.learner, self.ranks, self.config.seed
                 )
-            self.keep_reference(self.policy.frozen_copy)
+            self.keep_reference()
             self.state.in_rl = True
             self.learner = Learner(self.policy, self.config.learner)
+            self.actor.follow(self.policy)
+            gc.unfreeze()  # vLLM freezes the heap, which would keep a replaced model for good.
+            gc.collect()
             self._save()
 
     def _reinforce(self) -> None:
@@ -203,6 +207,7 @@ class Trainer:
                 "warmup_episodes": self.state.warmup_episodes,
                 "best_checkpoint": best and best.name,
                 "model": self.config.model,
+                "sampler": self.actor.engine,
                 **self.state.provenance,
             }
             self.folder.write_summary(results)

@@ -1,6 +1,7 @@
 """Supervised warm-up. A model that makes no calls earns no reward, and so gives RL nothing to work with."""
 
 import math
+from functools import partial
 
 from ..agents.chat import Chat
 from ..agents.trace import Trace
@@ -58,7 +59,7 @@ class Warmup:
         options = self._config.warmup
         assert options.lr is not None and options.batch_size
         start = step * options.batch_size
-        traces = self._draw(start, min(options.batch_size, episodes - start))
+        traces = learner.policy.ranks.first(partial(self._draw, start, min(options.batch_size, episodes - start)))
         learner.set_lr(options.lr * (1 - step / self.step_count(episodes)))
         loss = learner.backward(traces, lambda _batch, logprobs: -logprobs)
         return ({"loss": loss} if math.isfinite(loss) else {}) | learner.step()

@@ -27,7 +27,10 @@ def run(config: CollectConfig) -> None:
     def play(suite: Suite, jobs: Sequence[Job], temperature: float, label: str | None) -> list[Rollout]:
         return checked_for_failures(play_jobs(runner, suite, jobs, temperature, label), config.max_failure_rate)
 
-    logger.info("Next: toolgym trm label data=%s", collect(config, suite, play, inputs | player))
+    logger.info(
+        "Next: toolgym trm label data=%s",
+        collect(config, suite, play, inputs | {name: own for name, own in player.items() if name != "sampler"}),
+    )
 
 
 def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
