@@ -86,8 +86,11 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         """Override it to read other layouts."""
         for number, row in enumerate(rows):
             with row.blamed():
-                task = parse_task(row.value, str(number))
+                task = self._parse_task(row.value, str(number))
             yield row, task
+
+    def _parse_task(self, value: Any, default_id: str) -> Task:
+        return parse_task(value, default_id)
 
     def check(self, task: Task) -> None:
         """Raise `InputError` for a task that cannot be used."""

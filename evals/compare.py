@@ -14,7 +14,7 @@ from ..envs import InputError
 from ..envs.bfcl.categories import category_of, family_of
 from ..envs.errors import unknown
 from .command import as_command
-from .config import EnvOptions
+from .config import played_bfcl
 from .display import console, print_table, printable
 from .paired import paired_difference
 from .records import Record, episode_of
@@ -52,8 +52,8 @@ def compare(a: Sequence[Result], b: Sequence[Result], metric: str = "success", s
 
     sets: dict[str, list[int]] = {}
     env = runs[0].config["env"]
-    for column, task_id in enumerate(tasks):
-        if env.get("parts") or EnvOptions(env["id"], category=env.get("category")).is_bfcl:
+    if env.get("parts") or played_bfcl(env):
+        for column, task_id in enumerate(tasks):
             sets.setdefault(task_id.partition("/")[0] if env.get("parts") else category_of(task_id), []).append(column)
     # A task counts as solved by a side if it is in most of its episodes.
     change = (second.mean(0) > 0.5) * 1 - (first.mean(0) > 0.5) if metric == "success" else np.zeros(len(tasks))

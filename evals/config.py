@@ -39,6 +39,11 @@ class EnvOptions(Options):
         return self.id == "ToolBFCL-v0" or (self.id == "ToolCall-v0" and bool(self.category))
 
 
+def played_bfcl(stored_env: dict[str, Any]) -> bool:
+    """`is_bfcl` for the options that a run stored, which may be older than `category`."""
+    return EnvOptions(stored_env["id"], category=stored_env.get("category")).is_bfcl
+
+
 @dataclass
 class PartConfig(EnvOptions):
     weight: NonNegativeFloat = 1.0

@@ -9,7 +9,7 @@ from typing import Any
 from ..envs import InputError
 from ..envs.bfcl.categories import MULTI_TURN, SINGLE_TURN
 from ..envs.errors import unknown
-from .config import EnvConfig, EnvOptions, EvalConfig, PartConfig, SamplingConfig
+from .config import EnvConfig, EnvOptions, EvalConfig, PartConfig, SamplingConfig, played_bfcl
 from .run_folder import read_config
 
 logger = logging.getLogger(__name__)
@@ -126,9 +126,8 @@ def _trained_ids(model: str | None) -> set[str]:
     for run in folder.resolve().parents[:2] if model and folder.is_dir() else ():
         if (run / "checkpoints").is_dir() and (run / "episodes").is_dir() and (run / "config.yaml").is_file():
             stored = read_config(run)
-            envs = [EnvOptions(own["id"], category=own.get("category")) for own in envs_of(stored)]
             earlier = _trained_ids(stored["model"]) if run not in Path(stored["model"]).parents else set()
-            return {own.id for own in envs if own.is_bfcl} | earlier
+            return {own["id"] for own in envs_of(stored) if played_bfcl(own)} | earlier
     return set()
 
 

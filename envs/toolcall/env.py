@@ -12,7 +12,6 @@ from ..bfcl.tasks import load_tasks
 from ..described import DescribedEnv
 from ..errors import InputError
 from ..matching import call_key, match_exactly
-from ..rows import Row
 from ..sources import Source
 from ..tasks import TaskSet
 from ..types import Action, Call, CallRecord, Info, Message, Task, Turn
@@ -53,11 +52,8 @@ class ToolCallEnv(DescribedEnv):
             return load_tasks(self._categories, self._version, split)
         return GeneratedCalls(split or "train", level or "mixed")
 
-    def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
-        for number, row in enumerate(rows):
-            with row.blamed():
-                task = read_task(row.value, str(number))
-            yield row, task
+    def _parse_task(self, value: Any, default_id: str) -> Task:
+        return read_task(value, default_id)
 
     def check(self, task: Task) -> None:
         self.enter(task)

@@ -12,7 +12,7 @@ from ...envs.bfcl.categories import LIVE, MULTI_TURN, category_of, file_name
 from ...envs.bfcl.release import version_name
 from ...envs.bfcl.single_turn import decoded
 from ..command import as_command
-from ..config import EnvOptions
+from ..config import played_bfcl
 from ..records import episode_of
 from ..results import Result, open_results
 from ..run_folder import write_atomically
@@ -30,7 +30,7 @@ def export(result: Result, out: Path, sample: int = 0) -> list[Path]:
         seen[episode.task_id] += 1
         part, _, task_id = episode.task_id.rpartition("/")
         env = result.config["env"].get("parts", {}).get(part, result.config["env"])
-        if seen[episode.task_id] != sample + 1 or not EnvOptions(env["id"], category=env.get("category")).is_bfcl:
+        if seen[episode.task_id] != sample + 1 or not played_bfcl(env):
             continue
         if episode.failure:
             failed += 1
