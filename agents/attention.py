@@ -6,7 +6,7 @@ cost grows with the tokens times the depth, and not with the square of the row. 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +28,11 @@ class Branch:
     new: int
 
 
+class Plan(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Takes and returns (tokens, heads, width)."""
+
+
 class TreePlan:
     """Who attends to whom in one forward pass. The row holds the branches' new tokens, in order.
 
@@ -41,14 +46,14 @@ class TreePlan:
         # A GPU prefers wasted arithmetic to many small kernels.
         most_queries, spare_keys = (128, 256) if device.type == "cpu" else (1024, 8192)
         blocks = list(_blocks(_pieces(branches, most_queries), slot_count, most_queries, spare_keys))
-        self._keys = torch.from_numpy(np.concatenate([keys for keys, _ in blocks])).to(device)
+        self._is_prefix = [keys[-1] + 1 == len(keys) for keys, _ in blocks]
+        scattered = [keys for keys, _ in blocks if keys[-1] + 1 != len(keys)]
+        self._keys = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *scattered])).to(device)
         self._visible = [torch.from_numpy(visible).to(device) for _, visible in blocks]
         self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         self._store = store
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Takes and returns (tokens, heads, width)."""
-        query, key = query.to(value.dtype), key.to(value.dtype)
         if self._store:
             key, value = self._store(layer, key, value)
         query_counts, key_counts = zip(*(visible.shape for visible in self._visible), strict=True)
@@ -70,12 +75,15 @@ class TreePlan:
         output: Tensor = torch.cat(outputs, dim=1).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         return output
 
-    def _gather(self, table: Tensor, counts: Sequence[int]) -> Iterable[Tensor]:
+    def _gather(self, table: Tensor, counts: Sequence[int]) -> Iterator[Tensor]:
+        sizes = [count for count, is_prefix in zip(counts, self._is_prefix, strict=True) if not is_prefix]
         # One gather keeps the backward pass linear. Without that pass, a block at a time stays in the CPU's cache.
-        if table.requires_grad or not table.is_cpu:
-            blocks: Iterable[Tensor] = table.index_select(0, self._keys).split(list(counts))
-            return blocks
-        return (table.index_select(0, keys) for keys in self._keys.split(list(counts)))
+        if sizes and (table.requires_grad or not table.is_cpu):
+            copies = iter(table.index_select(0, self._keys).split(sizes))
+        else:
+            copies = (table.index_select(0, keys) for keys in self._keys.split(sizes or [0]))
+        for count, is_prefix in zip(counts, self._is_prefix, strict=True):
+            yield table[:count] if is_prefix else next(copies)
 
     def _bias(self, group: int, dtype: torch.dtype) -> list[Tensor]:
         if (group, dtype) not in self._biases:
@@ -113,6 +121,9 @@ def _blocks(
 
 
 def _visibility(block: list[Branch], keys: Slots) -> tuple[Slots, NDArray[np.bool_]]:
+    # Reading a few keys in vain costs less than copying the rest.
+    if keys[-1] < 1.2 * len(keys):
+        keys = np.arange(keys[-1] + 1)
     visible = np.zeros((sum(piece.new for piece in block), len(keys)), dtype=bool)
     row = 0
     for piece in block:
@@ -129,14 +140,14 @@ def _tree_attention(
     value: Tensor,
     attention_mask: None = None,
     *,
-    tree_plan: TreePlan,
+    tree_plan: Plan,
     scaling: float | None = None,
     **features: Any,
 ) -> tuple[Tensor, None]:
     for feature in ("sliding_window", "softcap", "s_aux"):
         if features.get(feature) is not None:
             raise NotImplementedError(f"its attention uses {feature}")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     return tree_plan.attend(module.layer_idx, query, key, value, scaling)[None], None
 
 

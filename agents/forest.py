@@ -9,7 +9,7 @@ import numpy as np
 from .attention import Branch, Slots
 
 
-def _with_overlaps(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+def with_overlaps(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, and how many tokens it shares with the one before it."""
     previous: list[int] = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
@@ -28,7 +28,7 @@ class Forest:
         self.branches: list[Branch] = []
         path: Slots = np.empty(0, dtype=np.int64)
         self.paths = [path] * len(sequences)
-        for index, shared in _with_overlaps(sequences):
+        for index, shared in with_overlaps(sequences):
             new = sequences[index][shared:]
             path = np.concatenate([path[:shared], np.arange(len(self.tokens), len(self.tokens) + len(new))])
             self.paths[index] = path
@@ -41,7 +41,7 @@ def pack_forests(sequences: Sequence[list[int]], budget: int) -> list[list[int]]
     """Indices in batches whose forests hold at most `budget` tokens. A longer sequence gets a batch of its own."""
     batches: list[list[int]] = []
     size = 0
-    for index, shared in _with_overlaps(sequences):
+    for index, shared in with_overlaps(sequences):
         new = len(sequences[index]) - shared
         if not batches or (new and size + new > budget):
             batches.append([])
@@ -72,3 +72,8 @@ def deal(pack: Callable[[int], list[list[int]]], budget: int, ranks: int) -> lis
         batches = pack(bisect.bisect(range(budget), False, key=lambda less: len(pack(less)) <= count))
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
+
+
+def power_of_two(count: int, least: int) -> int:
+    """A size to pad to, where each new shape has to be compiled or recorded."""
+    return max(least, 1 << (count - 1).bit_length())

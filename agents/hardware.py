@@ -33,7 +33,7 @@ def detect(device: str | None = None) -> Hardware:
             model="HuggingFaceTB/SmolLM2-135M-Instruct",
             max_new_tokens=256,
             concurrency=64,
-            micro_batch_tokens=1536,
+            micro_batch_tokens=1024,
         )
     if chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device={device} is not available. Use cpu, or cuda where torch sees a GPU.")

@@ -33,10 +33,14 @@ def loading(name: str) -> Iterator[None]:
 def load_chat(name: str, call_format: str | None = None, use_template: bool | None = None) -> Chat:
     with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
-    stop_ids = None
+    stop_ids = []
     with suppress(OSError):  # A model need not ship a generation config.
-        stop_ids = GenerationConfig.from_pretrained(name).eos_token_id
-    return Chat(tokenizer, call_format, [stop_ids] if isinstance(stop_ids, int) else stop_ids or (), use_template)
+        stop_ids = stop_ids_of(GenerationConfig.from_pretrained(name))
+    return Chat(tokenizer, call_format, stop_ids, use_template)
+
+
+def stop_ids_of(config: GenerationConfig) -> list[int]:
+    return [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
 
 
 def load_policy(name: str, device: str = "cpu", precision: str = "fp32", *, forest: bool = True) -> Policy:

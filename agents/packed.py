@@ -9,15 +9,8 @@ class PackedLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.bias: Tensor | None = None
-        for kind, parameter in layer.named_parameters():
-            self.load(kind, parameter.detach())
-
-    def load(self, kind: str, value: Tensor) -> None:
-        if kind == "weight":
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(value, None)
-        else:
-            self.bias = value.clone()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+        self.bias = layer.bias
 
     @property
     def weight(self) -> Tensor:
@@ -30,15 +23,9 @@ class PackedLinear(nn.Module):
         return outputs
 
 
-def pack_linears(model: nn.Module) -> dict[str, list[tuple[PackedLinear, str]]]:
-    """Returns, by a parameter's name, the layers that hold a copy of it and its name in them. It may be tied."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return {}
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    copies: dict[str, list[tuple[PackedLinear, str]]] = {}
-    for name, module in list(model.named_modules()):
-        if type(module) is nn.Linear:
-            model.set_submodule(name, packed := PackedLinear(module))
-            for kind, parameter in module.named_parameters():
-                copies.setdefault(names[parameter], []).append((packed, kind))
-    return copies
+def pack_linears(model: nn.Module) -> None:
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        # By name, so that each plain weight is freed as soon as it is packed.
+        for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+            if isinstance(layer := model.get_submodule(name), nn.Linear):
+                model.set_submodule(name, PackedLinear(layer))

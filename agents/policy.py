@@ -14,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from ..envs import InputError
 from . import attention, sharding
 from .adapters import Adapters
-from .attention import Slots, TreePlan
-from .forest import Forest, deal, pack_forests, pack_rows
+from .attention import Branch, KeyStore, Plan, Slots, TreePlan
+from .flex import LEAST_HEAD_WIDTH, FlexPlan
+from .forest import Forest, deal, pack_rows
 from .ranks import ALONE, Ranks
+from .stages import Stage, Trunk, plan_stages
 from .trace import Trace
 
 LOGITS_PER_CHUNK = 2**25
@@ -44,6 +46,8 @@ class Policy:
     ranks = ALONE  # Those that share its weights and its work.
     adapters: Adapters | None = None
     _switch: Callable[[], AbstractContextManager[None]] = nullcontext
+    _trunk: Trunk | None = None  # While it is set, all that is read begins with it.
+    uses_flex = False
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32, *, forest: bool = True) -> None:
         # Dropout would make the learner's probabilities differ from the sampler's.
@@ -55,6 +59,9 @@ class Policy:
         with torch.no_grad():
             self._check_output_layer()
             self.rows_reason = self._adopt_forest() if forest else "the forest is switched off"
+        if self.device.type == "cuda" and not self.rows_reason:
+            even_share = self._config.hidden_size // self._config.num_attention_heads
+            self.uses_flex = (getattr(self._config, "head_dim", None) or even_share) >= LEAST_HEAD_WIDTH
         # The model as it is now, without weights, so that plain copies can be made whatever is done to it.
         self._skeleton = _with_weights(self.model, {name: own.to("meta") for name, own in self.weights()})
 
@@ -93,11 +100,17 @@ class Policy:
             names.setdefault(parameter, []).append(name)
         return {first: others for first, *others in names.values() if others}
 
-    def frozen_copy(self, dtype: torch.dtype = torch.float32, device: str | None = None) -> "Policy":
-        """A plain model with weights of that type. Buffers stay in fp32: rotary frequencies need the precision."""
+    def frozen_copy(self, device: str | None = None) -> "Policy":
+        """A plain model with weights of its own."""
+        return self._plain({name: own.to(device, copy=True) for name, own in self.weights()})
+
+    def sampling_copy(self) -> "Policy":
+        """A plain model in the computing type. Buffers stay in fp32: rotary frequencies need the precision."""
+        return self._plain({name: own.clone() for name, own in self.sampling_weights()})
+
+    def _plain(self, weights: Mapping[str, Tensor]) -> "Policy":
         twin = copy.copy(self)
-        twin.ranks, twin.adapters = ALONE, None
-        twin.model = _with_weights(self._skeleton, {k: own.to(device, dtype, copy=True) for k, own in self.weights()})
+        twin.ranks, twin.adapters, twin.model = ALONE, None, _with_weights(self._skeleton, weights)
         return twin
 
     def without_adapters(self) -> "Policy":
@@ -107,26 +120,52 @@ class Policy:
         twin._switch = self.adapters.switched_off
         return twin
 
-    def pack(self, items: Sequence[Readable], budget: int) -> list[list[int]]:
-        """This rank's micro-batches of at most `budget` computed tokens, as indices. An empty one is for `idle`."""
-        pack = partial(pack_rows if self.rows_reason else pack_forests, [item.context for item in items])
-        return deal(pack, budget, self.ranks.count)[self.ranks.index]
+    def each_batch(self, items: Sequence[Readable], budget: int, work: Callable[[list[int]], None]) -> None:
+        """Hands `work` the indices of each of this rank's micro-batches. For an empty one it is to call `idle`.
+
+        Any backward pass is up to `work`, but for that through a prompt which the micro-batches share.
+        """
+        sequences = [item.context for item in items]
+        if self.rows_reason:
+            stage = Stage([], deal(partial(pack_rows, sequences), budget, self.ranks.count)[self.ranks.index])
+        else:
+            stage = plan_stages(sequences, [min(item.read_at, default=0) for item in items], budget, self.ranks)
+        self._run(stage, work)
+
+    def _run(self, stage: Stage, work: Callable[[list[int]], None]) -> None:
+        for batch in stage.batches:
+            work(batch)
+        outer = self._trunk
+        for inner in stage.inner:
+            trunk = Trunk(len(inner.trunk), outer)
+            with self._autocast(), self._switch():
+                hidden, _ = self._read_forest([inner.trunk], trunk.keep)
+            self._trunk = trunk
+            try:
+                self._run(inner, work)
+            finally:
+                self._trunk = outer
+            trunk.backward(hidden)
 
     def idle(self) -> Tensor:
         """A loss of 0, from a pass that only keeps this rank in step with the others."""
-        return self.read([Trace([0, 0], [(1, 2)])])[0].sum() * 0
+        start = self._trunk.length if self._trunk else 0
+        return self.read([Trace([0] * (start + 2), [(start + 1, start + 2)])])[0].sum() * 0
 
     @torch.no_grad()
     def apply(self, work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], budget: int) -> list[Result]:
         """Each item's result. `work` makes one pass over a micro-batch."""
         found: dict[int, Result] = {}
-        for batch in self.pack(items, budget):
+
+        def one(batch: list[int]) -> None:
             if batch:
                 found.update(zip(batch, work([items[index] for index in batch]), strict=True))
             else:
                 self.idle()
-        found = {index: result for own in self.ranks.gather(found) for index, result in own.items()}
-        return [found[index] for index in range(len(items))]
+
+        self.each_batch(items, budget, one)
+        everyones = {index: result for own in self.ranks.gather(found) for index, result in own.items()}
+        return [everyones[index] for index in range(len(items))]
 
     def read(self, items: Sequence[Readable]) -> tuple[Tensor, Slots]:
         """Last hidden states, and which of them each wanted position has, item after item."""
@@ -164,9 +203,9 @@ class Policy:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    def read_tree(self, tokens: Sequence[int], positions: Sequence[int], plan: TreePlan) -> Tensor:
+    def read_tree(self, tokens: Sequence[int] | Tensor, positions: Sequence[int] | Tensor, plan: Plan) -> Tensor:
         """The last hidden state of each token of one flat row."""
-        ids, places = self._tensor([tokens]), self._tensor([positions])
+        ids, places = self._tensor(tokens)[None], self._tensor(positions)[None]
         output = self.model.base_model(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -176,10 +215,17 @@ class Policy:
             logits = self.logits(states)
         return torch.log_softmax(logits / temperature, dim=-1)[rows, targets]
 
-    def _read_forest(self, sequences: Sequence[list[int]]) -> tuple[Tensor, list[Slots]]:
-        forest = Forest(sequences)
-        plan = TreePlan(forest.branches, len(forest.tokens), self.device)
-        return self.read_tree(forest.tokens, forest.positions, plan), forest.paths
+    def _read_forest(self, sequences: Sequence[list[int]], store: KeyStore | None = None) -> tuple[Tensor, list[Slots]]:
+        forest, start = Forest(sequences), 0
+        if self._trunk:
+            start, store = self._trunk.length, store or self._trunk.precede
+        if self.uses_flex:
+            plan: Plan = FlexPlan(forest, start, self.device, store)
+        else:
+            first, *others = forest.branches
+            plan = TreePlan([Branch(first.path, first.new - start), *others], len(forest.tokens), self.device, store)
+        hidden = self.read_tree(forest.tokens[start:], forest.positions[start:], plan)
+        return hidden, [path - start for path in forest.paths]
 
     def _read_rows(self, sequences: Sequence[list[int]]) -> tuple[Tensor, list[Slots]]:
         # Padding on the right needs no mask, since no token sees a later one.

@@ -4,7 +4,7 @@ import bisect
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,11 @@ class Limits:
     max_episode_tokens: int = 8192
     concurrency: int = 64
     is_whole_context: bool = False  # `max_episode_tokens` is all that the model can read, so no option can raise it.
+
+    def within(self, context_length: int | None) -> "Limits":
+        if context_length and context_length <= self.max_episode_tokens:
+            return replace(self, max_episode_tokens=context_length, is_whole_context=True)
+        return self
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the rollout loop asks of a sampler, and the part that the torch samplers share."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -53,6 +54,9 @@ class Sampler(Protocol):
     def rest(self) -> None:
         """No request is open, and the learner may need the memory."""
 
+    def unload(self) -> None:
+        """Its weights are about to be out of date, so it need not keep them. A `sync` comes before the next request."""
+
     def sync(self, policy: Policy) -> None:
         """Take the policy's weights, and forget all that the old ones computed."""
 
@@ -61,11 +65,8 @@ class TorchSampler(ABC):
     """Draws from the full distribution: a checkpoint's own top-k, top-p and penalties play no part."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy.frozen_copy(policy.dtype)
-        packs = policy.device.type == "cpu" and policy.dtype == torch.float32
-        self._packed = pack_linears(self._policy.model) if packs else {}
         self._open: dict[int, tuple[Request, Completion, random.Random]] = {}
-        self._forget()
+        self.sync(policy)
 
     @abstractmethod
     def _begin(self, episode: int, ids: list[int]) -> None:
@@ -95,16 +96,17 @@ class TorchSampler(ABC):
     def rest(self) -> None:  # noqa: B027
         """The cache went with the last episode."""
 
-    @torch.no_grad()
-    def sync(self, policy: Policy) -> None:
-        plain = dict(self._policy.model.named_parameters())
-        for name, weight in policy.sampling_weights():
-            if name in plain:
-                plain[name].copy_(weight)
-            for module, kind in self._packed.get(name, ()):
-                module.load(kind, weight)
+    def unload(self) -> None:
         self._open.clear()
         self._forget()
+        vars(self).pop("_policy", None)
+
+    @torch.no_grad()
+    def sync(self, policy: Policy) -> None:
+        self.unload()
+        self._policy = policy.sampling_copy()
+        if policy.device.type == "cpu" and policy.dtype == torch.float32:
+            pack_linears(self._policy.model)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
@@ -112,25 +114,31 @@ class TorchSampler(ABC):
         served = [self._open[episode] for episode in episodes]
         temperatures = [request.temperature for request, _, _ in served]
         tokens, logprobs = draw(logits, temperatures, [rng.random() for _, _, rng in served])
-        finished = []
-        for (request, completion, _), token, logprob in zip(served, tokens, logprobs, strict=True):
-            if completion.add(request, token, logprob):
-                finished.append(self._open.pop(request.episode)[1])
-            else:
-                self._extend(request.episode, token)
-        return finished
+        added = (self._add(*drawn) for drawn in zip(episodes, tokens, logprobs, strict=True))
+        return [completion for completion in added if completion]
+
+    def _add(self, episode: int, token: int, logprob: float) -> Completion | None:
+        """The episode's completion, if this token ends it."""
+        if not math.isfinite(logprob):
+            raise FloatingPointError("The model's logits are not finite.")
+        request, completion, _ = self._open[episode]
+        if completion.add(request, token, logprob):
+            return self._open.pop(episode)[1]
+        self._extend(episode, token)
+        return None
 
 
 def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
     """A token for each row, from that row's own random number, so that no row depends on the rest of the batch."""
-    scale = logits.new_tensor(temperatures)[:, None]
-    logprobs = torch.log_softmax(logits / scale.where(scale > 0, 1.0), dim=-1)
+    tokens, logprobs = pick(logits, logits.new_tensor(temperatures), logits.new_tensor([1 - own for own in uniforms]))
+    return tokens.tolist(), logprobs.tolist()
+
+
+def pick(logits: Tensor, temperatures: Tensor, tails: Tensor) -> tuple[Tensor, Tensor]:
+    """`draw`, without waiting for the device. `tails` are above 0 and at most 1, so no impossible token is picked."""
+    scale = temperatures[:, None]
+    logprobs = torch.log_softmax(logits / torch.where(scale > 0, scale, 1.0), dim=-1)
     cumulative = logprobs.exp().cumsum(-1)
-    total = cumulative[:, -1:]
-    if not total.isfinite().all():
-        raise FloatingPointError("The model's logits are not finite.")
-    # A threshold above 0 and at most the total never picks a token of probability 0.
-    tokens = torch.searchsorted(cumulative, total * total.new_tensor([1 - uniform for uniform in uniforms])[:, None])
-    if 0 in temperatures:
-        tokens = tokens.where(scale > 0, logits.argmax(-1, keepdim=True))
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    tokens = torch.searchsorted(cumulative, cumulative[:, -1:] * tails[:, None]).clamp(max=logits.shape[1] - 1)
+    tokens = tokens.where(scale > 0, logits.argmax(-1, keepdim=True))
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -64,6 +64,8 @@ class ServerSampler:
     def rest(self) -> None:
         """The servers have GPUs of their own."""
 
+    unload = rest
+
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:
         named = ((name, own.to("cpu", copy=True).contiguous()) for name, own in engine_weights(policy))

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from .attention import Branch, TreePlan
-from .sampler import TorchSampler
+from .bursts import Bursts, Row
+from .sampler import Completion, TorchSampler
 
 _ROOT = -1
 # Further prompts wait for the next pass, which bounds its memory.
-_TOKENS_PER_PASS = 2048
+_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+# Tokens that are drawn in a row, where waiting for each would cost more than drawing some past the end of a reply.
+BURST = {"cpu": 0, "cuda": 16}
 
 
 @dataclass
@@ -32,6 +35,46 @@ class TreeSampler(TorchSampler):
         self._users: list[int] = []  # Per slot, the number of contexts that pass through it.
         self._free: list[int] = []
         self._tables: dict[tuple[str, int], Tensor] = {}
+        self._bursts: Bursts | None = None
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        length = BURST[self._policy.device.type]
+        contexts = (self._contexts[episode] for episode in self._open)
+        if length and all(len(own.ids) == len(own.slots) + 1 > 1 for own in contexts):
+            return self._burst(sorted(self._open), length)
+        return super().step()
+
+    def _burst(self, episodes: list[int], length: int) -> list[Completion]:
+        rows, spare = [], self._take_slot()
+        for episode in episodes:
+            (request, _, rng), context = self._open[episode], self._contexts[episode]
+            slots, uniforms = [self._take_slot() for _ in range(length)], [rng.random() for _ in range(length)]
+            rows.append(Row(context.slots, context.ids[-1], slots, request.temperature, uniforms))
+        for name, table in self._tables.items():
+            self._table(name, table)
+        self._bursts = self._bursts or Bursts(self._policy, self._store)
+
+        finished = []
+        for episode, row, tokens, logprobs in zip(episodes, rows, *self._bursts.decode(rows, spare), strict=True):
+            context = self._contexts[episode]
+            for slot, token, logprob in zip(row.slots, tokens, logprobs, strict=True):
+                # Another episode may have been here before.
+                key = context.slots[-1], context.ids[-1]
+                context.slots.append(self._slot_of.setdefault(key, slot))
+                self._users[context.slots[-1]] += 1
+                if completion := self._add(episode, token, logprob):
+                    finished.append(completion)
+                    break
+        self._free += [spare, *(slot for row in rows for slot in row.slots if not self._users[slot])]
+        self.tokens_read += length * len(rows)
+        return finished
+
+    def _take_slot(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._users.append(0)
+        return len(self._users) - 1
 
     def _begin(self, episode: int, ids: list[int]) -> None:
         context = self._contexts.setdefault(episode, _Context())
@@ -61,10 +104,10 @@ class TreeSampler(TorchSampler):
     def _next_logits(self, episodes: list[int]) -> tuple[list[int], Tensor]:
         tokens: list[int] = []
         positions: list[int] = []
-        branches, served = [], []
+        branches, served, device = [], [], self._policy.device
         for episode in episodes:
             context = self._contexts[episode]
-            if len(tokens) >= _TOKENS_PER_PASS and len(context.ids) - len(context.slots) > 1:
+            if len(tokens) >= _TOKENS_PER_PASS[device.type] and len(context.ids) - len(context.slots) > 1:
                 continue
             served.append(episode)
             if new := self._assign_slots(context):
@@ -72,7 +115,6 @@ class TreeSampler(TorchSampler):
                 positions += range(len(context.ids) - new, len(context.ids))
                 branches.append(Branch(np.array(context.slots), new))
 
-        device = self._policy.device
         if tokens:
             slots = torch.from_numpy(np.concatenate([branch.path[-branch.new :] for branch in branches])).to(device)
             plan = TreePlan(branches, len(self._users), device, partial(self._store_keys, slots))
@@ -87,10 +129,7 @@ class TreeSampler(TorchSampler):
         for token in context.ids[len(context.slots) :]:
             key = context.slots[-1] if context.slots else _ROOT, token
             if key not in self._slot_of:
-                if not self._free:
-                    self._free.append(len(self._users))
-                    self._users.append(0)
-                self._slot_of[key] = self._free.pop()
+                self._slot_of[key] = self._take_slot()
                 new += 1
             context.slots.append(self._slot_of[key])
             self._users[context.slots[-1]] += 1
@@ -100,9 +139,13 @@ class TreeSampler(TorchSampler):
         return self._store(("keys", layer), slots, keys), self._store(("values", layer), slots, values)
 
     def _store(self, name: tuple[str, int], slots: Tensor, rows: Tensor) -> Tensor:
-        table = self._tables.get(name, rows[:0])
+        return self._table(name, rows).index_copy_(0, slots, rows)
+
+    def _table(self, name: tuple[str, int], like: Tensor) -> Tensor:
+        """With room for every slot. An unused one is masked, but must still be finite."""
+        table = self._tables.get(name, like[:0])
         if len(table) < len(self._users):
-            grown = rows.new_empty((2 * len(self._users), *rows.shape[1:]))
+            grown = like.new_zeros((2 * len(self._users), *like.shape[1:]))
             grown[: len(table)] = table
-            self._tables[name] = table = grown
-        return table.index_copy_(0, slots, rows)
+            self._tables[name], self._bursts = grown, None
+        return self._tables[name]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..envs import InputError
-from ..envs.errors import BackendError
+from ..envs.errors import BackendError, missing_extra
 from .policy import Policy
 from .sampler import Completion, Request
 
@@ -63,7 +63,7 @@ class VllmSampler:
         try:
             import vllm
         except ModuleNotFoundError:
-            raise InputError('sampler.engine=vllm needs vLLM. In a clone: pip install ".[vllm]"') from None
+            raise missing_extra("sampler.engine=vllm", "vllm") from None
         self._vllm = vllm
         self._can_sleep = policy.device.type == "cuda"
         self._asleep: list[str] = []
@@ -123,6 +123,8 @@ class VllmSampler:
             self._wake("weights", "kv_cache")  # Only a fully woken engine is sure to go to sleep.
             self._llm.sleep(level=1)
             self._asleep = ["weights", "kv_cache"]
+
+    unload = rest
 
     @torch.no_grad()
     def sync(self, policy: Policy) -> None:

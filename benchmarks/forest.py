@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 import torch
+from measures import counted_tokens
 
-from toolgym.agents.forest import Forest
 from toolgym.agents.hardware import detect
 from toolgym.agents.loading import load_policy
 from toolgym.agents.trace import Trace
@@ -31,22 +31,17 @@ def main() -> None:
     examples = [
         policy_update.Example.by_step(Trace(**row["trace"]), row["advantages"]) for row in rows if row["advantages"]
     ]
-    traces = [example.trace for example in examples]
     seconds, tokens, gradients = {}, {}, {}
     for layout in ("forest", "rows"):
         policy = load_policy(arguments.model, hardware.device, forest=layout == "forest")
         learner = Learner(policy, LearnerConfig(hardware.micro_batch_tokens))
-        batches = [[traces[index].context for index in batch] for batch in policy.pack(traces, learner.budget)]
-        tokens[layout] = sum(
-            len(batch) * max(map(len, batch)) if policy.rows_reason else len(Forest(batch).tokens) for batch in batches
-        )
         policy_update.backward(learner, examples[:2], AlgoConfig())  # The first pass pays for allocations.
-        timings = []
+        timings, read = [], counted_tokens(policy)
         for _ in range(arguments.repeats):
             started = time.perf_counter()
             policy_update.backward(learner, examples, AlgoConfig())
             timings.append(time.perf_counter() - started)
-        seconds[layout] = round(min(timings), 2)
+        seconds[layout], tokens[layout] = round(min(timings), 2), sum(read) // arguments.repeats
         gradients[layout] = torch.cat([p.grad.flatten() for p in policy.model.parameters() if p.grad is not None])
 
     result = {

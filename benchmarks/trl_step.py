@@ -1,7 +1,9 @@
 """One step of TRL's GRPOTrainer on the tasks of a toolgym run's first step. versus_trl.py starts it."""
 
 import json
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -67,6 +69,12 @@ def main() -> None:
     tools, size = groups[0][0]["tools"], len(groups[0])
     found: dict[str, float] = {}
 
+    patience = settings.pop("patience", threading.TIMEOUT_MAX)
+
+    def give_up() -> None:
+        (run.parent / "trl.json").write_text(json.dumps({"stopped_while_sampling_after": patience}))
+        os._exit(0)
+
     class Timed(GRPOTrainer):  # type: ignore[misc]
         def _tokenize_prompts(self, prompts: list[Any]) -> Any:
             """With our schemas and not those that TRL would derive, so that both sides read the same prompts."""
@@ -75,7 +83,11 @@ def main() -> None:
 
         def _generate(self, prompts: list[Any]) -> Any:
             started = time.perf_counter()
+            timer = threading.Timer(patience, give_up)
+            timer.daemon = True
+            timer.start()
             output = super()._generate(prompts)
+            timer.cancel()
             prompt_ids, completion_ids, own_mask, completions = output[:4]
             found["sampling_seconds"] = time.perf_counter() - started
             found["tokens"] = sum(map(len, (*prompt_ids, *completion_ids)))
@@ -112,6 +124,7 @@ def main() -> None:
     started = time.perf_counter()
     trainer.train()
     found |= {"seconds": time.perf_counter() - started, "episodes": len(groups) * size}
+    found["update_seconds"] = found["seconds"] - found["sampling_seconds"]
     (run.parent / "trl.json").write_text(json.dumps(found))
 
 

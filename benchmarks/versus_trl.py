@@ -1,6 +1,7 @@
 """Times a whole GRPO step of toolgym and of TRL, from one warmed checkpoint, on the same tasks and prompts.
 
-Needs `pip install ".[trl]"`. The checkpoints are made once, in --folder.
+Needs `pip install ".[trl]"`. The checkpoints are made once, in --folder. TRL's best micro-batch is found on the
+first environment.
 """
 
 import argparse
@@ -10,30 +11,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import torch
+from measures import matrix_rate, work_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from toolgym.agents.forest import Forest
 from toolgym.agents.hardware import detect
-from toolgym.agents.loading import DTYPES
 from toolgym.agents.trace import Trace
 from toolgym.evals.records import read_records
 
 TRAIN = [sys.executable, "-m", "toolgym.training.run", "eval.limit=1", "eval.validation_limit=0"]
 LIMITS = ["env.max_steps=6", "sampling.max_new_tokens=96", "sampling.max_episode_tokens=2048"]
-# TRL's fastest counts. `rows` is its micro-batch.
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "generate": {"rows": 2},
-    "continuous": {
-        "rows": 2,
-        "use_transformers_continuous_batching": True,
-        "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
-    },
+MICRO_BATCHES = (1, 2, 4)
+CONTINUOUS = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
 }
 
 Figures = dict[str, Any]
@@ -77,18 +71,18 @@ def ours(options: argparse.Namespace, env: str, model: Path, run: Path) -> Figur
     if not metrics["groups_with_signal"]:
         raise RuntimeError("No group had signal, so no optimiser step was timed. Raise --tasks or --warmup.")
     traces = [Trace(**record["trace"]) for record in read_records(run / "episodes/train-000001.jsonl")]
-    forest = Forest([trace.context for trace in traces])
+    work = work_of(traces)
     return {
         "seconds": metrics["time/step"],
         "sampling_seconds": metrics["time/sampling"],
+        "update_seconds": metrics["time/step"] - metrics["time/sampling"],
         "episodes": len(traces),
         "calls": round(metrics["calls"] * len(traces)),
         "tokens": sum(len(trace.ids) for trace in traces),
         "sampled_tokens": sum(len(trace.trained) for trace in traces),
-        "unique_tokens": len(forest.tokens),
-        "unique_predictions": len(
-            {at for own, path in zip(traces, forest.paths, strict=True) for at in path[own.read_at]}
-        ),
+        "unique_tokens": work.tokens,
+        # Sampler, reference and learner each read a unique token once.
+        "operations": work.operations(AutoModelForCausalLM.from_pretrained(model), passes=3, backward_passes=1),
         "peak_gb": memory,
     }
 
@@ -99,36 +93,20 @@ def theirs(run: Path, settings: dict[str, Any]) -> Figures:
         memory = measured(command, run.parent / "trl.log")
     except RuntimeError as error:
         return {"failed": str(error)}
-    return dict(json.loads((run.parent / "trl.json").read_text()), peak_gb=memory)
+    return dict(json.loads((run.parent / "trl.json").read_text()), rows=settings["rows"], peak_gb=memory)
 
 
-def matrix_rate() -> float:
-    """Floating-point operations a second."""
-    hardware = detect()
-    matrix = torch.randn((2048 if hardware.device == "cpu" else 8192,) * 2).to(
-        hardware.device, DTYPES[hardware.precision]
-    )
-    timings = []
-    for _ in range(5):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        timings.append(time.perf_counter() - started)
-    return 2 * len(matrix) ** 3 / min(timings)
-
-
-def floor_seconds(model: Path, step: Figures, rate: float) -> float:
-    """Sampler, reference and learner each read a unique token once. The frozen head has half a backward pass."""
-    network: Any = AutoModelForCausalLM.from_pretrained(model)
-    head = network.get_output_embeddings().weight.numel()
-    body = network.base_model.num_parameters(exclude_embeddings=True)
-    return float((10 * body * step["unique_tokens"] + 8 * head * step["unique_predictions"]) / rate)
+def fastest(peers: dict[str, Figures]) -> Figures:
+    if not (timed := [own for own in peers.values() if "seconds" in own]):
+        sys.exit(f"TRL failed under every setting: {peers}")
+    return min(timed, key=lambda own: own["seconds"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=detect("cpu").model)
-    parser.add_argument("--envs", nargs="+", default=["filesystem", "search"])
-    parser.add_argument("--tasks", type=int, default=4)
+    parser.add_argument("--envs", nargs="+", default=["search", "filesystem"])
+    parser.add_argument("--tasks", type=int, default=2)
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--warmup", type=int, default=64, help="episodes")
     parser.add_argument("--train", nargs="+", default=[], help="further options for toolgym's runs")
@@ -139,24 +117,30 @@ def main() -> None:
     found: Figures = {
         "hardware": detect().description,
         "speedup": {},
+        "memory": {},
         "over_floor": {},
         "brief_prompts": {},
         "steps": {},
     }
+    sizes = list(MICRO_BATCHES)
     for env in options.envs:
         model, brief_model = warmed(options, env, False), warmed(options, env, True)
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch, "shared")
             steps = {"toolgym": ours(options, env, model, run)}
             steps["toolgym, brief prompts"] = ours(options, env, brief_model, Path(scratch, "brief"))
-            peers = {f"TRL, {name}": theirs(run, settings) for name, settings in TRL_SETTINGS.items()}
-        if not (seconds := [own["seconds"] for own in peers.values() if "seconds" in own]):
-            sys.exit(f"TRL failed under every setting: {peers}")
+            peers = {f"TRL, micro-batch {rows}": theirs(run, {"rows": rows}) for rows in sizes}
+            best = fastest(peers)
+            # Its update is the same, so it has lost once its sampling takes longer.
+            patience = {"rows": best["rows"], "patience": best["sampling_seconds"]}
+            peers["TRL, continuous batching"] = theirs(run, CONTINUOUS | patience)
+        best, sizes = fastest(peers), [best["rows"]]
         own = steps["toolgym"]
         found["steps"][env] = steps | peers
-        found["speedup"][env] = round(min(seconds) / own["seconds"], 2)
+        found["speedup"][env] = round(best["seconds"] / own["seconds"], 2)
+        found["memory"][env] = round(own["peak_gb"] / best["peak_gb"], 2)
         found["brief_prompts"][env] = round(own["seconds"] / steps["toolgym, brief prompts"]["seconds"], 2)
-        found["over_floor"][env] = round(own["seconds"] / floor_seconds(model, own, matrix_rate()), 2)
+        found["over_floor"][env] = round(own["seconds"] * matrix_rate() / own["operations"], 2)
         if not options.json:
             print(f"{env}: {found['speedup'][env]} times TRL's episodes a second", flush=True)
     print(json.dumps(found, indent=2))

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.metadata import requires
 
 from pydantic import ValidationError
 
@@ -31,6 +32,16 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     close = difflib.get_close_matches(str(name).lower(), names, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def install_command(extra: str) -> str:
+    """toolgym is on no package index, so the command names the extra's own packages."""
+    wanted = (own.partition(";")[0].strip() for own in requires("toolgym") or () if f'extra == "{extra}"' in own)
+    return " ".join(["pip install", *(f'"{requirement}"' for requirement in wanted)])
+
+
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(f"{purpose} needs the {extra} extra: {install_command(extra)}")
 
 
 def explain(error: ValidationError) -> str:

@@ -42,9 +42,7 @@ def choose_defaults(config: RunConfig) -> tuple[Hardware, Chat]:
 
 class Actor:
     def __init__(self, config: RunConfig, chat: Chat, policy: Policy, *, shares_gpu: bool = False) -> None:
-        limits = Limits(**dataclasses.asdict(config.sampling))
-        if policy.context_length and policy.context_length <= limits.max_episode_tokens:
-            limits = dataclasses.replace(limits, max_episode_tokens=policy.context_length, is_whole_context=True)
+        limits = Limits(**dataclasses.asdict(config.sampling)).within(policy.context_length)
         if policy.rows_reason:
             logger.warning("The model runs on plain rows, which is slower, because %s.", policy.rows_reason)
         own = config.sampler
@@ -60,7 +58,13 @@ class Actor:
 
     def follow(self, policy: Policy) -> None:
         """The sampler gets the weights when it is next needed. That can fail, so it is no part of an update."""
+        self.agent.sampler.unload()
         self._newer = policy
+
+    def catch_up(self) -> None:
+        if self._newer:
+            self.agent.sampler.sync(self._newer)
+            self._newer = None
 
     def play(
         self,
@@ -71,9 +75,7 @@ class Actor:
         earlier: Sequence[Rollout] = (),
     ) -> list[Rollout]:
         """Failures are held against these rollouts and the `earlier` ones of the same batch."""
-        if self._newer:
-            self.agent.sampler.sync(self._newer)
-            self._newer = None
+        self.catch_up()
         rollouts = self._ranks.divide(
             jobs, lambda own: play_jobs(self.agent, suite, own, temperature, label), key=lambda job: job.task_id
         )

@@ -105,3 +105,12 @@ PRESETS = {
     "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0}),
     "trm": Reward({"outcome": 1.0, "trm": 0.05}),
 }
+
+
+def as_reward(given: str | Mapping[str, float] | Reward) -> Reward:
+    """From a preset's name, or from weights by term."""
+    if isinstance(given, str):
+        if given not in PRESETS:
+            raise unknown("reward preset", given, PRESETS)
+        return PRESETS[given]
+    return given if isinstance(given, Reward) else Reward(dict(given))

@@ -2,16 +2,15 @@
 
 import copy
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from ..envs import Action, Episode, Info, InputError, Message
+from ..envs import Action, Episode, Info, Message
 from ..envs.base import StepResult
-from ..envs.errors import unknown
-from .reward import PRESETS, Reward
-from .trm import CallScorer, annotate
+from .reward import Reward, as_reward
+from .trm import annotate
+from .trm.scores import ScorerSource, scorer_for
 
 
 class WithRewards(
@@ -27,22 +26,12 @@ class WithRewards(
         self,
         env: gymnasium.Env[list[Message], Action],
         reward: str | Mapping[str, float] | Reward = "procedural",
-        trm: str | Path | CallScorer | None = None,
+        trm: ScorerSource = None,
     ) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, reward=reward, trm=trm, _disable_deepcopy=True)
         gymnasium.Wrapper.__init__(self, env)
-        if isinstance(reward, str):
-            if reward not in PRESETS:
-                raise unknown("reward preset", reward, PRESETS)
-            reward = PRESETS[reward]
-        self._reward = reward if isinstance(reward, Reward) else Reward(dict(reward))
-        if self._reward.weights.get("trm") and trm is None:
-            raise InputError("The trm term needs a reward model: WithRewards(env, reward, trm=FOLDER).")
-        if isinstance(trm, str | Path):
-            from .trm.model import ToolCallRewardModel
-
-            trm = ToolCallRewardModel.load(str(trm))
-        self._scorer = trm
+        self._reward = as_reward(reward)
+        self._scorer = scorer_for(self._reward.weights, trm)
         self._episode = Episode("")
         self._paid = 0.0
 

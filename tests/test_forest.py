@@ -10,12 +10,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from toolgym.agents import policy as policy_module
 from toolgym.agents.attention import TreePlan
+from toolgym.agents.flex import FlexPlan
 from toolgym.agents.forest import Forest, pack_forests
 from toolgym.agents.policy import Policy
+from toolgym.agents.ranks import ALONE, Ranks
+from toolgym.agents.stages import plan_stages
+from toolgym.agents.trace import Trace
 from toolgym.envs import InputError
 from toolgym.training import policy_update
 from toolgym.training.config import AlgoConfig, LearnerConfig
-from toolgym.training.learner import Learner
+from toolgym.training.learner import Learner, make_trainable
 
 ON_FOREST = {"llama": {}, "qwen2": {}, "qwen3": {}, "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.5}}
 ON_ROWS = {
@@ -115,3 +119,81 @@ def test_work_and_memory_grow_linearly_with_the_episodes_even_in_one_batch():
         return torch.tensor([counter.get_total_flops(), sum(saved), pairs]) / len(forest.tokens)
 
     assert (cost(200) / cost(20)).max() < 1.2
+
+
+def long_prompts():
+    """Two families, each with long schemas of its own after a long system prompt."""
+    traces = []
+    for family in range(2):
+        own = branching_traces(random.Random(family), groups=4, prompt=150)
+        traces += [Trace([7] * 200 + t.ids, [(a + 200, b + 200) for a, b in t.spans], t.logprobs) for t in own]
+    return traces
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_prompts_longer_than_the_budget_are_computed_once_and_give_the_same_gradients(recompute):
+    def gradients(budget):
+        config, read = LearnerConfig(budget, train_embeddings=True, gradient_checkpointing=recompute), []
+        policy = make_trainable(Policy(tiny_model()), config, ALONE, 0)
+        policy.model.model.embed_tokens.register_forward_hook(lambda _, __, out: read.append(out.shape[1]))
+        Learner(policy, config).backward(long_prompts(), lambda _, logprobs: -logprobs)
+        return [own.grad for own in policy.model.parameters()], read
+
+    (expected, [unique]), (found, passes) = gradients(10_000), gradients(160)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert len(passes) > 5 and sum(passes) < 1.1 * unique
+
+
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=9), st.integers(0, 8)), max_size=14),
+    st.integers(1, 16),
+    st.integers(1, 3),
+)
+def test_stages_hold_each_sequence_once_behind_a_trunk_that_it_begins_with(drawn, budget, count):
+    sequences, heads = [own for own, _ in drawn], [min(head, len(own) - 1) for own, head in drawn]
+
+    def walk(stage):
+        for index in (index for batch in stage.batches for index in batch):
+            assert sequences[index][: heads[index]][: len(stage.trunk)] == stage.trunk
+            yield index
+        for inner in stage.inner:
+            assert inner.trunk[: len(stage.trunk)] == stage.trunk != inner.trunk
+            yield from walk(inner)
+
+    found = [i for rank in range(count) for i in walk(plan_stages(sequences, heads, budget, Ranks(rank, count)))]
+    assert sorted(found) == list(range(len(sequences)))
+
+
+@pytest.mark.parametrize("skipped", [0, 130, 200])
+def test_flex_blocks_cover_exactly_the_ancestors_and_skip_the_rest(skipped):
+    forest = Forest([trace.context for trace in long_prompts()])
+    expected = torch.zeros(len(forest.tokens), len(forest.tokens), dtype=torch.bool)
+    for path in map(torch.from_numpy, forest.paths):
+        expected[path[:, None], path] = torch.ones(len(path), len(path)).tril().bool()
+    mask = FlexPlan(forest, skipped, torch.device("cpu")).mask
+    queries, keys = mask.seq_lengths
+
+    def spread(counts, indices):
+        blocks = torch.zeros(indices.shape[-2:], dtype=torch.bool)
+        for row, count, own in zip(blocks, counts[0, 0], indices[0, 0], strict=True):
+            row[own[:count]] = True
+        return blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+    partly, wholly = spread(mask.kv_num_blocks, mask.kv_indices), spread(mask.full_kv_num_blocks, mask.full_kv_indices)
+    seen = wholly | (partly & mask.mask_mod(0, 0, torch.arange(queries)[:, None], torch.arange(keys)))
+    assert torch.equal(seen[: len(expected) - skipped, : len(expected)], expected[skipped:])
+    assert seen.any(1).all() and wholly.any() and not (partly | wholly)[-1, 256]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_flex_attention_gives_what_the_blocks_give(device):
+    """On a CPU torch has only its forward kernel."""
+    traces, found = long_prompts(), []
+    for uses_flex in (False, True):
+        policy = Policy(tiny_model(head_dim=16).to(device))
+        policy.uses_flex = uses_flex
+        found.append([policy.apply(lambda own, p=policy: [p.logprobs(own).sum()] * len(own), traces, 400)])
+        if device == "cuda":
+            Learner(policy, LearnerConfig(400, True)).backward(traces, lambda _, logprobs: -logprobs)
+            found[-1] += [own.grad for own in policy.model.parameters()]
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)

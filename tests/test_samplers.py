@@ -1,8 +1,12 @@
+import weakref
+
 import pytest
 import torch
 from sampling import advance, assert_matches, branching_episodes, tokens
 from tiny import tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from toolgym.agents import bursts, tree_sampler
 from toolgym.agents.loading import make_sampler
 from toolgym.agents.policy import Policy
 from toolgym.agents.sampler import draw
@@ -94,3 +98,47 @@ def test_bf16_stays_near_fp32_and_keeps_the_weights_in_fp32(device):
     assert logprobs.tolist() == pytest.approx(traces[0].logprobs, abs=0.08)
     logprobs.sum().backward()
     assert {(p.dtype, p.grad.dtype) for p in policy.model.parameters()} == {(torch.float32, torch.float32)}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+def test_bursts_draw_what_single_passes_draw(kind, device, monkeypatch):
+    def sampled(length):
+        monkeypatch.setitem(tree_sampler.BURST, device, length)
+        sampler = make_sampler(Policy(tiny_model(kind, max_position_embeddings=250).to(device)))
+        traces = branching_episodes(sampler)
+        many = {n: Trace(tokens(235 if n == 10 else 20, n // 8)) for n in range(10, 45)}
+        advance(sampler, many, length=13, temperature=0)
+        assert_matches(tiny_model(kind, max_position_embeddings=250).eval(), traces)
+        assert len(sampler._free) + len(sampler._slot_of) == len(sampler._users)
+        return [trace.ids for trace in (*traces.values(), *many.values())]
+
+    assert sampled(4) == sampled(16) == sampled(0)
+
+
+def test_a_burst_reads_nothing_back_from_the_device_between_its_tokens(monkeypatch):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            names.add(function.__name__.partition(".")[0])
+            return function(*arguments, **keywords or {})
+
+    def watched(self):
+        with Watch():
+            run(self)
+
+    names, run = set(), bursts._Pass.run
+    monkeypatch.setitem(tree_sampler.BURST, "cpu", 4)
+    monkeypatch.setattr(bursts._Pass, "run", watched)
+    advance(make_sampler(Policy(tiny_model("qwen2"))), {0: Trace(tokens(20))})
+    assert "searchsorted" in names and not names & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal"}
+
+
+def test_a_sampler_holds_no_weights_while_the_learner_works():
+    policy = Policy(tiny_model())
+    sampler = make_sampler(policy)
+    held = weakref.ref(sampler._policy.model)
+    sampler.unload()
+    assert held() is None
+    sampler.sync(policy)
+    advance(sampler, traces := {0: Trace(tokens(30))})
+    assert_matches(tiny_model(), traces)

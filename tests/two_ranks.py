@@ -26,6 +26,7 @@ CASES = {
     "one forest each": (12, {"micro_batch_tokens": 10_000, "train_embeddings": True}),
     "many forests": (11, {"micro_batch_tokens": 70, "gradient_checkpointing": True}),
     "nothing for one rank": (1, {"micro_batch_tokens": 10_000}),
+    "only a trunk for one rank": (3, {"micro_batch_tokens": 24}),
     "bf16": (12, {"micro_batch_tokens": 100, "lora_rank": 2}, torch.bfloat16),
     "adapters": (12, {"micro_batch_tokens": 100, "lora_rank": 2, "gradient_checkpointing": True}),
 }

@@ -65,15 +65,18 @@ class Learner:
     def accumulate(self, items: Sequence[Readable], batch_loss: Callable[[list[int]], Tensor]) -> float:
         """Set the gradients to those of the micro-batches' summed losses."""
         self.optimizer.zero_grad()
-        total = 0.0
-        for batch in self.policy.pack(items, self.budget):
+        losses: list[Tensor] = []
+
+        def one(batch: list[int]) -> None:
             loss = batch_loss(batch) if batch else self.policy.idle()
             # Gradients are averaged over the ranks, and are to be summed.
             (loss * self._ranks.count).backward()
-            total += loss.item()
+            losses.append(loss.detach())
+
+        self.policy.each_batch(items, self.budget, one)
         if self._ranks.count > 1:
             sharding.average_gradients(self._parameters)
-        return sum(self._ranks.gather(total))
+        return sum(self._ranks.gather(sum(loss.item() for loss in losses)))
 
     def step(self) -> dict[str, float]:
         """Apply the gradients, unless they are not finite."""

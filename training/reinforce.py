@@ -130,8 +130,8 @@ class Reinforcer:
         # How many fresh draws there are depends on the results, so only the first ones are measured.
         drawn = (self._algo.tasks_per_step or 0) * batch.group_size
         metrics = measure(episodes[:drawn], batch.scores[:drawn]) | {"groups": len(groups)}
-        metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
         self._actor.follow(self._learner.policy)
+        metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
         if self._critic and batch.valued:
             metrics |= self._critic.update(batch.grouped(batch.valued))
         metrics |= self._calls.learn(episodes, batch.labels)

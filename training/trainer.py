@@ -104,6 +104,8 @@ class Trainer:
     def _warm_up(self) -> None:
         state, episodes = self.state, self.state.warmup_episodes or 0
         total = self.warmup.step_count(episodes)
+        if state.warmup_step < total:
+            self.actor.follow(self.policy)
         with progress("Warming up", total, state.warmup_step) as advance:
             while state.warmup_step < total:
                 self._stop_if_asked()
@@ -121,7 +123,6 @@ class Trainer:
     def _enter_rl(self) -> None:
         if self.state.in_rl:
             return
-        self.actor.follow(self.policy)
         warmed = self.state.warmup_step > 0
         rollouts = self._evaluate(self.data.test, self.config.eval.limit, "Testing the warmed model") if warmed else []
         with uninterrupted():

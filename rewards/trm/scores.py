@@ -1,12 +1,25 @@
 """trm, 0 to 1 for each step: the mean score of its calls. A scorer first writes those into the steps' `info`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 
-from ...envs import Episode, Info
+from ...envs import Episode, Info, InputError
 
 # Gives the scores of each step of each episode: one for each call, as a rule.
 CallScorer = Callable[[Sequence[Episode]], list[list[list[float]]]]
+ScorerSource = str | Path | CallScorer | None
+
+
+def scorer_for(weights: Mapping[str, float], given: ScorerSource) -> CallScorer | None:
+    """`given` may be a reward model's folder or hub name."""
+    if weights.get("trm") and given is None:
+        raise InputError("The trm term needs a reward model: give trm=FOLDER.")
+    if isinstance(given, str | Path):
+        from .model import ToolCallRewardModel
+
+        return ToolCallRewardModel.load(str(given))
+    return given
 
 
 def annotate(episodes: Sequence[Episode], scorer: CallScorer) -> None:

@@ -1,0 +1,65 @@
+"""Does a step with ten times the episodes, or ten times the steps in each, cost more than its arithmetic explains?
+
+The model is SmolLM2-135M's shape cut to --layers, with random weights. With fewer layers, overheads show more.
+"""
+
+import argparse
+import json
+import random
+
+from measures import work_of
+from replay import time_sampling, time_update
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from toolgym.agents.hardware import detect
+from toolgym.agents.loading import DTYPES
+from toolgym.agents.policy import Policy
+from toolgym.agents.trace import Trace
+from toolgym.training.config import LearnerConfig
+from toolgym.training.learner import Learner
+
+VOCABULARY, GROUP = 8192, 8
+SIZES = {"base": (2, 2), "ten times the episodes": (20, 2), "ten times the steps": (2, 20)}
+
+
+def episodes(tasks: int, steps: int) -> list[Trace]:
+    """They share a system prompt, a group shares its request, and all else differs."""
+    rng = random.Random(0)
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(range(VOCABULARY), k=count)
+
+    system = tokens(250)
+    traces = [Trace(system + request) for request in (tokens(30) for _ in range(tasks)) for _ in range(GROUP)]
+    for trace in traces * steps:
+        trace.add_reply(tokens(15), [0.0] * 15)
+        trace.ids += tokens(25)
+    return traces
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=4)
+    hardware, layers = detect(), parser.parse_args().layers
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = LlamaConfig.from_dict(sizes | {"vocab_size": VOCABULARY, "num_hidden_layers": layers})
+    policy = Policy(AutoModelForCausalLM.from_config(config).to(hardware.device), DTYPES[hardware.precision])
+    learner, reference = Learner(policy, LearnerConfig(hardware.micro_batch_tokens), 1e-6), policy.frozen_copy()
+    time_update(learner, reference, episodes(*SIZES["base"]))  # The first one pays for allocations.
+
+    found = {}
+    for name, size in SIZES.items():
+        traces = episodes(*size)
+        found[name] = {
+            "unique_tokens": work_of(traces).tokens,
+            "operations": work_of(traces).operations(policy.model, passes=3, backward_passes=1),
+            "sampling_seconds": time_sampling(policy, traces, hardware.concurrency),
+            "update_seconds": time_update(learner, reference, traces),
+        }
+    base = found.pop("base")
+    times = {name: {key: round(value / base[key], 2) for key, value in own.items()} for name, own in found.items()}
+    print(json.dumps({"hardware": hardware.description, "base": base, "times_the_base": times}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Sampling and updating on given episodes, which is how a model with random weights can be timed."""
+
+from collections.abc import Sequence
+
+from measures import now
+
+from toolgym.agents.loading import make_sampler
+from toolgym.agents.policy import Policy
+from toolgym.agents.sampler import Request, Sampler
+from toolgym.agents.trace import Trace
+from toolgym.training import policy_update
+from toolgym.training.config import AlgoConfig
+from toolgym.training.learner import Learner
+
+
+def time_sampling(policy: Policy, traces: Sequence[Trace], concurrency: int) -> float:
+    """Each reply is sampled to its recorded length, and then replaced by the recorded one."""
+    sampler = make_sampler(policy)
+    started = now()
+    for first in range(0, len(traces), concurrency):
+        _sample(sampler, traces[first : first + concurrency])
+    return now() - started
+
+
+def _sample(sampler: Sampler, traces: Sequence[Trace]) -> None:
+    left = {number: iter([span for span in trace.spans if span[1] > span[0]]) for number, trace in enumerate(traces)}
+
+    def go_on(number: int) -> None:
+        if span := next(left[number], None):
+            sampler.submit(Request(number, traces[number].ids[: span[0]], span[1] - span[0], 1.0, str(number)))
+        else:
+            sampler.release(number)
+            del left[number]
+
+    for number in range(len(traces)):
+        go_on(number)
+    while left:
+        for completion in sampler.step():
+            go_on(completion.episode)
+
+
+def time_update(learner: Learner, reference: Policy, traces: Sequence[Trace]) -> float:
+    """The reference's pass and one optimiser step."""
+    examples = [policy_update.Example(own, [(-1.0) ** n] * len(own.trained)) for n, own in enumerate(traces)]
+    # With importance weights the ratio is the learner's own, so that the recorded probabilities clip nothing.
+    options = AlgoConfig(max_gap=1e9, importance_cap=2.0)
+    started = now()
+    policy_update.update(learner, reference, [examples], options)
+    return now() - started
