@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := envs agents rewards evals training
 
-.PHONY: setup train test test-vllm lint types pytest
+.PHONY: setup train test test-full test-vllm lint types pytest
 
 setup: .venv/installed
 
@@ -19,6 +19,9 @@ test: lint types pytest
 pytest: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+test-full: setup
+	TOOLGYM_FULL=1 OMP_NUM_THREADS=1 $(BIN)/pytest -rP --show-capture=stdout $(patsubst %,tests/test_%.py,cheats endurance faults)
+
 test-vllm: setup
 	.ci/backends vllm
 	build/vllm/bin/python -m pytest tests/test_vllm.py
@@ -33,4 +36,4 @@ types: setup
 	mkdir -p build/types/toolgym
 	cd build/types/toolgym && ln -s ../../../toolgym/*.py $(addprefix ../../../,$(FOLDERS)) .
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache \
-		toolgym ../../benchmarks
+		toolgym ../../benchmarks/*.py ../../benchmarks/study/*.py

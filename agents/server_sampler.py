@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import tempfile
 import time
 from collections import deque
@@ -37,6 +38,7 @@ class ServerSampler:
         self._threads = ThreadPoolExecutor(concurrency)
         self._open: dict[int, Future[Completion]] = {}
         self._homes: dict[int, str] = {}
+        self._vocabulary = range(policy.model.config.get_text_config().vocab_size)
         self.sync(policy)
 
     def each_server(self) -> list["ServerSampler"]:
@@ -94,6 +96,13 @@ class ServerSampler:
             raise ValueError("it kept the prefixes of the old weights")
 
     def _sample(self, url: str, body: dict[str, Any], request: Request) -> Completion:
+        try:
+            return self._stream(url, body, request)
+        except httpx.ConnectError as error:
+            # If it came back in time for another attempt, it would sample from the weights that it starts with.
+            raise BackendError(f"The vLLM server {url} has gone, and the new weights with it: {error}") from None
+
+    def _stream(self, url: str, body: dict[str, Any], request: Request) -> Completion:
         """Leaving the stream early makes the server drop the request."""
         completion = Completion(request.episode)
         with self._client.stream("POST", f"{url}/v1/completions", json=body) as response:
@@ -102,6 +111,8 @@ class ServerSampler:
                     raise ValueError(str(event["error"])[:300])
                 for choice in (choice for choice in event["choices"] if choice["token_ids"]):
                     for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+                        if int(token) not in self._vocabulary or not -math.inf < logprob < 1e-3:
+                            raise ValueError(f"it sent the token {token} with the log-probability {logprob}")
                         if completion.add(request, int(token), float(logprob)):
                             return completion
         raise ValueError("the reply broke off. Is its --max-model-len below sampling.max_episode_tokens?")
@@ -112,7 +123,7 @@ class ServerSampler:
                 return work()
             except InputError:
                 raise
-            except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            except (httpx.HTTPError, ValueError, LookupError, TypeError, OverflowError) as error:
                 problem = f"{type(error).__name__}: {error}"
             time.sleep(seconds)
         raise BackendError(f"The vLLM server {url} failed {len(WAITS) + 1} times. The last: {problem}")

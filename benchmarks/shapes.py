@@ -39,9 +39,8 @@ def random_model(shape: str, device: str) -> Any:
 def replayed(copies: int) -> list[Trace]:
     """The recorded batch. Each copy has other tokens after the system prompt, as other tasks would."""
     recorded = [Trace(**row.value["trace"]) for row in read_rows(Path(__file__).with_name("batch.jsonl"))]
-    shared = next(
-        at for at, own in enumerate(zip(*(trace.ids for trace in recorded), strict=False)) if len(set(own)) > 1
-    )
+    by_position = zip(*(trace.ids for trace in recorded), strict=False)
+    shared = next(position for position, tokens in enumerate(by_position) if len(set(tokens)) > 1)
     return [
         Trace(own.ids[:shared] + [token + copy for token in own.ids[shared:]], own.spans, own.logprobs)
         for copy in range(copies)

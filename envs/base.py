@@ -1,7 +1,10 @@
 """`ToolEnv`: a conversation between a user's task, a model and its tools."""
 
 import copy
+import math
+import sys
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -18,7 +21,7 @@ from .rows import Row
 from .sources import Source, read_rows
 from .spaces import ActionSpace, MessagesSpace
 from .tasks import TaskList, TaskSet, parse_task
-from .tools import tools_of
+from .tools import is_tool, tools_of
 from .types import Action, Call, CallRecord, Info, Listing, Message, StopReason, Task, Turn
 from .world import World
 
@@ -45,10 +48,17 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     # How the running task's tools are shown to a model whose template leaves them out.
     tool_listing: Listing = "brief"
     table_columns: Collection[str] = ()  # The columns that mark the header of a CSV file of tasks.
+    task_file: str | None = None  # Its own tasks, beside the module that sets this.
 
     def __init_subclass__(cls) -> None:
         # Not inherited, since a subclass may add a slow tool.
         cls.instant = vars(cls).get("instant", False)
+        if task_file := vars(cls).get("task_file"):
+            module = getattr(sys.modules.get(cls.__module__), "__file__", "notebook")
+            cls.task_file = str(Path(module).resolve().parent / task_file)
+        for name in (name for name, value in vars(cls).items() if is_tool(value) and name != "render"):
+            if hasattr(ToolEnv, name) or name in ("task", "tasks", "offered", "call_format", "max_steps"):
+                raise TypeError(f"ToolEnv has a {name} of its own, so give that tool another name.")
 
     def __init__(
         self,
@@ -80,7 +90,9 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self._running = False
 
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
-        raise InputError(f"{type(self).__name__} has no tasks of its own: pass tasks=.")
+        if not self.task_file:
+            raise InputError(f"{type(self).__name__} has no tasks of its own: pass tasks=, or set its task_file.")
+        return self._load(self.task_file, split)
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
         """Override it to read other layouts."""
@@ -116,6 +128,10 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         """The facts that end a user turn, `state_ok` among them. `reply` is None if a limit cut the turn off."""
         return judge_turn(self, self._expectations[turn], calls, reply)
 
+    def step_reward(self, calls: Sequence[CallRecord]) -> float:
+        """Override it to feed the `step` term. It is asked after each step's calls have run."""
+        return 0.0
+
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         """For each call of an episode, whether it moved the task forward. Call it after a reset to that task."""
         return necessary_calls(self, self._expectations, steps)
@@ -127,7 +143,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
         """The running task's reference, one call per step. With `demonstrate`, prefer a turn's demonstration."""
         for turn in self.task.turns:
-            for call in (turn.demonstration if demonstrate else None) or turn.reference:
+            for call in (turn.demonstration if demonstrate or turn.goal is not None else None) or turn.reference:
                 keywords = self.bind(call) if call.positional else call.keywords
                 yield self.call_format.render([Call(call.name, keywords)])
             yield self.call_format.say(self.closing_reply(turn))
@@ -176,7 +192,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         before = self.snapshot() if reply.calls else None
         records = [self.run_call(call) for call in reply.calls]
         self._turn_calls += copy.deepcopy(records)
-        info |= {"calls": records, "format_ok": reply.well_formed}
+        info |= {"calls": records, "format_ok": reply.well_formed} | self._own_reward(records)
         if any(record["changed_state"] for record in records):
             info["changes"] = describe_changes(self.goal_state(before), self.goal_state(self.snapshot()))
 
@@ -198,6 +214,14 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
             messages.append({"role": "user", "content": self.task.turns[len(self._verdicts)].user})
         return messages, 0.0, False, False, info
 
+    def _own_reward(self, calls: Sequence[CallRecord]) -> Info:
+        if type(self).step_reward is ToolEnv.step_reward:
+            return {}
+        value = self.step_reward(copy.deepcopy(calls))
+        if not hasattr(value, "__float__") or not math.isfinite(value):
+            raise InputError(f"step_reward of {type(self).__name__} must give a finite number, not {value!r}.")
+        return {"step_reward": float(value)}
+
     def _read_action(self, action: Action) -> Reply:
         return read_action(action, self.call_format)
 
@@ -213,7 +237,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     def truncate(self) -> StepResult:
         """End the episode in place of a step, because the agent ran out of tokens. Nothing that it began is run."""
-        info = self._open_step() | {"calls": [], "format_ok": False}
+        info = self._open_step() | {"calls": [], "format_ok": False} | self._own_reward([])
         return self._stop([], info | self._end_turn(None), "max_tokens")
 
     def _open_step(self) -> Info:

@@ -56,7 +56,7 @@ def _replay(world: World, turn: Turn, number: int) -> Expectation:
 def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str | None) -> Info:
     """The facts that end a user turn. `reply` is None if a limit cut the turn off, which never passes."""
     if expected.turn.goal is not None:
-        return {"state_ok": reply is not None and bool(expected.turn.goal(world.snapshot()))}
+        return {"state_ok": reply is not None and bool(world.goal_met(expected.turn.goal))}
     return {
         "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
         "state_ok": reply is not None and _goal_reached(world, expected, calls, reply),

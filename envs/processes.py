@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import IO, Any, ParamSpec, TypeVar
 
@@ -61,20 +62,31 @@ class Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
-    def ask(self, request: Any) -> Any:
+    def ask(self, request: Any, timeout: float | None = None, expected: type = object) -> Any:
+        """A process that is silent for `timeout` seconds, or answers with another type, is stopped."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
             assert self._process and self._process.stdin and self._process.stdout
+            line, started, watchdog = "", time.monotonic(), threading.Timer(timeout or 0, self._process.kill)
             try:
+                if timeout:
+                    watchdog.start()
                 print(json.dumps(request), file=self._process.stdin, flush=True)
-                return json.loads(self._process.stdout.readline())
+                if not isinstance(answer := json.loads(line := self._process.stdout.readline()), expected):
+                    raise ValueError
+                return answer
             except (OSError, ValueError):
                 self.stop()
-                raise WorkerDied(self._name, read_log(self._log)) from None
+                cause = f"It sent {line[:100]!r}." if line else ""
+                if timeout and time.monotonic() - started >= timeout:
+                    cause = f"It gave no answer in {timeout:g} s."
+                raise WorkerDied(self._name, f"{read_log(self._log)}\n{cause}") from None
             except BaseException:
                 self.stop()  # Its answer would go to the next request.
                 raise
+            finally:
+                watchdog.cancel()
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

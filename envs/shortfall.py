@@ -34,7 +34,7 @@ class Shortfall:
 
 def shortfall(world: World, expected: Expectation, unread: Counter[Hashable]) -> Shortfall:
     if expected.turn.goal is not None:
-        return Shortfall(set() if expected.turn.goal(world.snapshot()) else {()}, unread)
+        return Shortfall(set() if world.goal_met(expected.turn.goal) else {()}, unread)
     start, found, goal = (
         dict(_facts(state if expected.only_navigates else world.goal_state(state)))
         for state in (expected.start, world.snapshot(), expected.end)

@@ -66,6 +66,11 @@ def fingerprint(items: Iterable[object]) -> str:
     return digest.hexdigest()[:16]
 
 
+def content_of(task: Task) -> str:
+    """Equal for one task under two ids. A question is the same one whichever passages come with it."""
+    return repr(([turn.user for turn in task.turns], "answers" in task.setup or task.setup))
+
+
 class SeededTasks(TaskSet):
     """A task depends on its id alone, and is made when it is asked for."""
 
@@ -150,19 +155,13 @@ def parse_calls(value: Any) -> tuple[Call, ...]:
     return tuple(calls)
 
 
-def _parse_goal(value: Any) -> Any:
-    if not callable(value):
-        raise InputError("goal must be a Python function of the state, so it cannot come from a file")
-    return value
-
-
 _TURN_FIELDS: dict[str, Callable[[Any], Any]] = {
     "user": lambda value: _checked(_TEXT, value, "user"),
     "reference": parse_calls,
     "must_read": parse_calls,
     "demonstration": parse_calls,
     "missing": lambda value: _checked(_TEXTS, _listed(value), "missing"),
-    "goal": _parse_goal,
+    "goal": lambda value: value,
 }
 
 
@@ -175,7 +174,7 @@ def _parse_turn(value: Any) -> Turn:
         raise InputError('"user" is absent or empty')
     if not fields.keys() & {"reference", "missing", "goal"}:
         raise InputError('"reference" is absent')
-    if sum(map(bool, (turn.reference, turn.missing, turn.goal))) > 1:
+    if sum(map(bool, (turn.reference, turn.missing, turn.goal is not None))) > 1:
         raise InputError('give only one of "reference", "missing" and "goal"')
     if not all(word.strip() for word in turn.missing):
         raise InputError('"missing" holds an empty word')
@@ -194,7 +193,7 @@ def parse_task(value: Any, default_id: str) -> Task:
         except InputError as error:
             raise InputError(f"turn {number}: {error}") from None
     if len({turn.goal is None for turn in turns}) > 1:
-        raise InputError("either every turn of a task has a goal function, or none has")
+        raise InputError("either every turn of a task has a goal, or none has")
     task_id = str(fields.pop("id", default_id))
     tools = _checked(_TEXTS, _listed(fields.pop("tools")), "tools") if "tools" in fields else None
     max_steps = _checked(_COUNT, fields.pop("max_steps"), "max_steps") if "max_steps" in fields else None

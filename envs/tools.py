@@ -10,7 +10,7 @@ import docstring_parser
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from .errors import explain
+from .errors import InputError, explain
 from .types import Call, ErrorKind, Schema
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -21,6 +21,14 @@ def tool(method: Method) -> Method:
     """Offer a method of a `ToolEnv` to the model. It needs type hints and a docstring."""
     setattr(method, _MARK, True)
     return method
+
+
+def is_tool(value: object) -> bool:
+    return hasattr(value, _MARK)
+
+
+class BadTool(InputError, TypeError):
+    """A method cannot be a tool as it is written."""
 
 
 class BadCall(Exception):
@@ -66,10 +74,10 @@ class MethodTool(Tool):
         hints = get_type_hints(method, include_extras=True)
         doc = docstring_parser.parse(inspect.getdoc(method) or "")
         if not doc.description:
-            raise TypeError(f"The tool {name} needs a docstring: the model reads it.")
+            raise BadTool(f"The tool {name} needs a docstring: the model reads it.")
         for parameter in parameters:
             if parameter.name not in hints or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
-                raise TypeError(f"The parameter {parameter} of the tool {name} must be a named one with a type hint.")
+                raise BadTool(f"The parameter {parameter} of the tool {name} must be a named one with a type hint.")
 
         self._keys = [parameter.name for parameter in parameters]
         fields = TypedDict("fields", {key: hints[key] for key in self._keys})  # type: ignore[misc]
@@ -106,5 +114,5 @@ class MethodTool(Tool):
 @functools.cache
 def tools_of(owner: type) -> dict[str, Tool]:
     """A class's tools in the order of their definition. An override of a tool is a tool."""
-    names = [name for base in reversed(owner.__mro__) for name, value in vars(base).items() if hasattr(value, _MARK)]
+    names = [name for base in reversed(owner.__mro__) for name, value in vars(base).items() if is_tool(value)]
     return {name: MethodTool(name, getattr(owner, name)) for name in names}

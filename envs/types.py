@@ -4,7 +4,7 @@ A step is one assistant message with its results. A user turn is all the steps t
 An episode is all the user turns of a task.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -48,7 +48,7 @@ class Turn:
     must_read: tuple[Call, ...] | None = None  # None stands for all of the reference's reads.
     missing: tuple[str, ...] = ()  # Words for what the user left out; the reply must use one.
     demonstration: tuple[Call, ...] | None = None  # A route for the warm-up, which may hold failed attempts.
-    goal: Callable[[Any], bool] | None = None
+    goal: Any = None  # A function of the state, or data for the environment's `goal_met`.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from .errors import ToolError, unknown
+from .errors import InputError, ToolError, unknown
 from .tools import BadCall, Tool, tools_of
 from .types import Call, CallRecord, Task
 
@@ -35,6 +35,12 @@ class World:
     def goal_state(self, snapshot: Any) -> Any:
         """The part of a snapshot that goals are about. It leaves out such things as a working directory."""
         return snapshot
+
+    def goal_met(self, goal: Any) -> bool:
+        """Whether the state meets a turn's `goal`. Override it for goals that a file holds, which are data."""
+        if not callable(goal):
+            raise InputError(f"a goal must be a Python function, unless {type(self).__name__} defines goal_met")
+        return bool(goal(self.snapshot()))
 
     def comparable(self, call: CallRecord) -> Hashable:
         """A call's result, without what may differ between two right routes."""

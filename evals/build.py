@@ -1,16 +1,16 @@
 """From options to environments and rewards. Nothing here loads a model, so bad input is refused quickly."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import gymnasium
-from hydra.utils import get_method
 
-from ..envs import Info, InputError, TaskSet, ToolEnv, play_reference
+from ..envs import Info, InputError, TaskSet, ToolEnv, play_reference, plugins
+from ..envs.errors import unknown
 from ..envs.mixture import MixedEnv, MixedTasks
-from ..rewards import PRESETS, Reward
+from ..rewards import PRESETS, Reward, Term
 from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
 
 logger = logging.getLogger(__name__)
@@ -23,8 +23,9 @@ _INHERITED = ("split", "level", "call_format", "system_prompt", "max_steps")
 def make_env(config: EnvOptions, **changes: Any) -> ToolEnv:
     keywords: dict[str, Any] = {name: getattr(config, name) for name in _KEYWORDS}
     keywords |= {"columns": config.columns or None} | config.options | changes
+    spec = plugins.env_spec(config.id)
     try:
-        env = gymnasium.make(config.id, **{name: value for name, value in keywords.items() if value is not None})
+        env = gymnasium.make(spec, **{name: value for name, value in keywords.items() if value is not None})
     except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
         raise InputError(f"Cannot make {config.id}: {str(error).partition(' was raised from')[0]}") from None
     if not isinstance(env.unwrapped, ToolEnv):
@@ -36,6 +37,11 @@ def load_tasks(config: EnvOptions, **changes: Any) -> TaskSet:
     env = make_env(config, **changes)
     env.close()
     return env.tasks
+
+
+def has_task_file(config: EnvOptions) -> bool:
+    with make_env(config) as env:
+        return bool(env.task_file)
 
 
 @dataclass(frozen=True)
@@ -96,11 +102,23 @@ def load_suite(config: EnvConfig, generated_split: str | None = None) -> Suite:
     return mix(config, {name: load(part) for name, part in parts.items()}) if parts else load(config)
 
 
-def imported(option: str, path: str) -> Callable[..., Any]:
+def imported(option: str, path: str) -> Any:
     try:
-        return get_method(path)
-    except (ImportError, ValueError) as error:
-        raise InputError(f"{option}: cannot import {path}: {error.__cause__ or error}") from None
+        found = plugins.load(path, "rewards")
+    except InputError as error:
+        raise InputError(f"{option}: {error}") from None
+    if not callable(found):
+        raise InputError(f"{option}: {path} is not a function.")
+    return found
+
+
+def _term(name: str, path: str) -> Term:
+    """The path may be that of a whole reward, which has the term."""
+    found = imported(f"reward.terms.{name}", path)
+    if isinstance(found, Reward) and name not in found.terms:
+        raise unknown(f"term of {path}", name, found.terms)
+    term: Term = found.terms[name] if isinstance(found, Reward) else found
+    return term
 
 
 def make_reward(
@@ -114,7 +132,7 @@ def make_reward(
 
 
 def reward_for(config: RewardConfig, episodes: Iterable[Sequence[Info]], alpha: float) -> Reward:
-    terms = {name: imported(f"reward.terms.{name}", path) for name, path in config.terms.items()}
+    terms = {name: _term(name, path) for name, path in config.terms.items()}
     if config.weights.get("trm", 0) is None:
         config.weights["trm"] = alpha
     weights = {name: weight or 0.0 for name, weight in config.weights.items()}

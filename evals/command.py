@@ -1,5 +1,6 @@
 """What every command does around its job."""
 
+import errno
 import logging
 import sys
 from collections.abc import Iterator
@@ -23,5 +24,10 @@ def as_command(*, keep_stdout: bool = False) -> Iterator[None]:
     except (InputError, RunError, BackendError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(printable(f"Error: {error}. What was saved is whole: make room, and resume."), file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

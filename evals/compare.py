@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..envs import InputError
-from ..envs.bfcl.categories import category_of, family_of
+from ..envs.bfcl.categories import family_of
 from ..envs.errors import unknown
 from .command import as_command
 from .config import played_bfcl
@@ -19,6 +19,7 @@ from .display import console, print_table, printable
 from .paired import paired_difference
 from .records import Record, episode_of
 from .results import Result, open_results
+from .suites import set_of
 
 MAX_NAMED_TASKS = 20
 
@@ -54,7 +55,7 @@ def compare(a: Sequence[Result], b: Sequence[Result], metric: str = "success", s
     env = runs[0].config["env"]
     if env.get("parts") or played_bfcl(env):
         for column, task_id in enumerate(tasks):
-            sets.setdefault(task_id.partition("/")[0] if env.get("parts") else category_of(task_id), []).append(column)
+            sets.setdefault(set_of(task_id, bool(env.get("parts"))), []).append(column)
     # A task counts as solved by a side if it is in most of its episodes.
     change = (second.mean(0) > 0.5) * 1 - (first.mean(0) > 0.5) if metric == "success" else np.zeros(len(tasks))
     return {

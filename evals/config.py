@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from hydra.core.config_store import ConfigStore
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..rewards import PRESETS
+from ..rewards import PRESETS, Reward
 
 RULES = "rules"  # In place of a reward model, the rule labels themselves.
 TargetName = Annotated[str, Field(pattern="^(product|necessity|quality|outcome)$")]
@@ -141,16 +141,16 @@ class EvalConfig(PlayConfig):
     files: dict[str, str] = field(default_factory=dict)  # The file of a set that is not in that folder.
 
 
-def _register() -> None:
-    store = ConfigStore.instance()
-    store.store("eval_schema", EvalConfig)
-    # Every term is listed, so that any weight can be set without Hydra's "+".
-    unweighted = dict.fromkeys((term for preset in PRESETS.values() for term in preset.weights), 0.0)
-    for name, preset in PRESETS.items():
-        weights: dict[str, float | None] = {**unweighted, **preset.weights}
-        weights["trm"] = None if weights["trm"] else 0.0
-        node = RewardConfig(name, weights, {}, preset.forgive_detours, preset.any_working_order)
-        store.store(name, node, group="reward")
+def reward_node(name: str, reward: Reward) -> RewardConfig:
+    """Every term is listed, so that any weight can be set without Hydra's "+". Own terms are found through `name`."""
+    weights: dict[str, float | None] = {term: 0.0 for preset in PRESETS.values() for term in preset.weights}
+    weights |= reward.weights
+    if reward is PRESETS["trm"]:
+        weights["trm"] = None
+    terms = dict.fromkeys(reward.terms, name)
+    return RewardConfig(name, weights, terms, reward.forgive_detours, reward.any_working_order)
 
 
-_register()
+ConfigStore.instance().store("eval_schema", EvalConfig)
+for _name, _preset in PRESETS.items():
+    ConfigStore.instance().store(_name, reward_node(_name, _preset), group="reward")

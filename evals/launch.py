@@ -1,5 +1,6 @@
 """What the Hydra commands share: checked options, and errors that fit on a line."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,12 +13,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from ..envs import InputError
+from ..envs import InputError, plugins
 from ..envs.errors import explain, unknown
+from .choices import with_plugins
 from .command import as_command
-from .config import RULES, CommandConfig, RunConfig
+from .config import RULES, CommandConfig, Options, RunConfig
 
-Config = TypeVar("Config", bound=CommandConfig)
+Config = TypeVar("Config", bound=Options)
 Section = TypeVar("Section")
 
 
@@ -41,6 +43,9 @@ def checked(schema: type[Section], options: Any) -> Section:
 def anchor_paths(config: RunConfig, *others: tuple[object, str]) -> None:
     """Make the options' paths absolute, since a run may be resumed or labelled from another working directory."""
     trm = config.reward.trm
+    config.reward.terms = {name: plugins.anchored(path) for name, path in config.reward.terms.items()}
+    for env in (config.env, *config.env.parts.values()):
+        env.id = plugins.anchored(env.id)
     own = ((env, name) for env in (config.env, *config.env.parts.values()) for name in ("tasks", "corpus"))
     for section, name in ((config, "model"), (trm, "model"), (trm, "base"), *own, *others):
         value = getattr(section, name)
@@ -60,7 +65,7 @@ def given_options() -> list[str]:
     return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
 
 
-def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
+def _refuse_typos(schema: type[Options], arguments: list[str]) -> None:
     """Hydra would advise adding the mistyped option with "+"."""
     plain: Any = OmegaConf.to_container(OmegaConf.structured(schema))
     names = list(option_names(plain))
@@ -73,15 +78,21 @@ def _refuse_typos(schema: type[CommandConfig], arguments: list[str]) -> None:
                 raise unknown("option", name, names)
 
 
-def launch(config_name: str, schema: type[Config], job: Callable[[Config], None]) -> None:
+def launch(config_name: str, schema: type[Config], job: Callable[[Config], None], first: str | None = None) -> None:
+    """`first` is the option whose value may open the command line without its name."""
+
     def run(options: DictConfig) -> None:
         with as_command():
             config = checked(schema, options)
             settings = HydraConfig.get()
-            if config.out and settings.mode == RunMode.MULTIRUN:
+            if isinstance(config, CommandConfig) and config.out and settings.mode == RunMode.MULTIRUN:
                 config.out = str(Path(config.out, str(settings.job.num)))
             job(config)
 
+    arguments = sys.argv[1:]
+    if first and arguments and arguments[0][:1] != "-" and ("=" not in arguments[0] or Path(arguments[0]).is_dir()):
+        arguments[0] = f"{first}={json.dumps(Path(arguments[0]).as_posix(), ensure_ascii=False)}"
     with as_command():
-        _refuse_typos(schema, sys.argv[1:])
+        _refuse_typos(schema, arguments)
+        sys.argv[1:] = with_plugins(arguments)
     hydra.main("pkg://toolgym.training.conf", config_name, version_base="1.3")(run)()

@@ -24,7 +24,7 @@ from toolgym.evals.summary import print_summary, summarise
 from toolgym.rewards.trm import annotate
 
 # Options that say how an evaluation is carried out, and not what it measures.
-FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate")
+FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate", "reward.weights.step")
 logger = logging.getLogger("toolgym.evals")
 
 
@@ -51,8 +51,8 @@ def evaluate(config: EvalConfig) -> None:
     assert config.temperature is not None
     task_ids, hashes = suite.tasks.ids[: config.limit], suite.hashes()
     about: dict[str, Any] = hashes | {"tasks_hash": fingerprint(suite.tasks[task_id] for task_id in task_ids)}
-    runner, player = make_runner(config)
-    scorer = load_scorer(config, suite) if config.reward.trm.model else None
+    (runner, player), trm = make_runner(config), config.reward.trm
+    scorer = load_scorer(trm, suite, config.device, config.precision) if trm.model else None
     jobs = evaluation_jobs(task_ids, config.seed, config.samples * config.best_of)
 
     with RunFolder.continued(config, "eval", FREE, hashes | {"model_hash": player.get("model_revision", "")}) as folder:

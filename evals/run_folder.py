@@ -36,9 +36,16 @@ def write_atomically(file: Path, text: str) -> None:
     partial.replace(file)
 
 
+def _holds_work(entry: Path) -> bool:
+    """The others are what a run leaves that is killed before it has stored its options."""
+    if entry.name in ("episodes", "checkpoints") and entry.is_dir():
+        return any(entry.iterdir())
+    return entry.name not in (".lock", ".config.yaml.partial")
+
+
 def refuse_if_used(out: str | None) -> None:
     path = Path(out or "").expanduser()
-    if out and path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if out and path.exists() and (not path.is_dir() or any(map(_holds_work, path.iterdir()))):
         hint = f", or continue it with resume={out}" if (path / "checkpoints").is_dir() else ""
         raise InputError(f"{out} is not empty, and a run never overwrites another. Choose another out={hint}.")
 
@@ -84,13 +91,14 @@ class RunFolder:
         for path in (Path(name).expanduser() for name in names):
             try:
                 # Only one of two runs that start together can make this folder.
-                (path / "episodes").mkdir(parents=True)
+                (path / "episodes").mkdir(parents=True, exist_ok=bool(config.out))
             except FileExistsError:
                 continue
             except OSError as error:
                 raise InputError(f"Cannot make the run folder {path}: {error.strerror}") from None
-            config.out = str(path)
-            return cls(path)
+            config.out, folder = str(path), cls(path)
+            refuse_if_used(config.out)  # Another run may have come and gone before the lock was ours.
+            return folder
         raise InputError(f"Another run has just taken {config.out}.")
 
     @classmethod
@@ -109,6 +117,7 @@ class RunFolder:
             folder = cls(path)
         else:
             folder = cls.create(config, kind)
+            folder.write_config(config)
         if inputs is not None:
             folder.pin(inputs)
         folder.write_config(config)

@@ -7,7 +7,7 @@ from ..envs import Episode
 from ..rewards.trm import CallScorer, Label, label_by_rules
 from ..rewards.trm.labels import by_step, key_of
 from .build import Suite
-from .config import RULES, RunConfig
+from .config import RULES, TrmConfig
 
 
 def rule_labels(suite: Suite, episodes: Sequence[Episode]) -> list[Label]:
@@ -22,11 +22,12 @@ def score_by_rules(suite: Suite, target: str, episodes: Sequence[Episode]) -> li
     return [by_step(episode, label.targets(episode, target), target) for episode, label in labelled]
 
 
-def load_scorer(config: RunConfig, suite: Suite) -> CallScorer:
-    options = config.reward.trm
+def load_scorer(
+    options: TrmConfig, suite: Suite, device: str | None = None, precision: str | None = None
+) -> CallScorer:
     if options.model == RULES:
         return partial(score_by_rules, suite, options.target)
     from ..rewards.trm.model import ToolCallRewardModel
 
     assert options.model
-    return ToolCallRewardModel.load(options.model, config.device, config.precision)
+    return ToolCallRewardModel.load(options.model, device, precision)

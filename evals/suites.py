@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..envs import InputError
-from ..envs.bfcl.categories import MULTI_TURN, SINGLE_TURN
+from ..envs.bfcl.categories import MULTI_TURN, SINGLE_TURN, category_of
 from ..envs.errors import unknown
 from .config import EnvConfig, EnvOptions, EvalConfig, PartConfig, SamplingConfig, played_bfcl
 from .run_folder import read_config
@@ -129,6 +129,11 @@ def _trained_ids(model: str | None) -> set[str]:
             earlier = _trained_ids(stored["model"]) if run not in Path(stored["model"]).parents else set()
             return {own["id"] for own in envs_of(stored) if played_bfcl(own)} | earlier
     return set()
+
+
+def set_of(task_id: str, in_mix: bool) -> str:
+    """The part of a mix, or else the category of BFCL."""
+    return task_id.partition("/")[0] if in_mix else category_of(task_id)
 
 
 def envs_of(stored: Mapping[str, Mapping[str, Any]]) -> list[Any]:

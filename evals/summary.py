@@ -14,7 +14,7 @@ from .config import EvalConfig
 from .display import print_table
 from .metrics import measure
 from .rates import rates
-from .suites import SUITES
+from .suites import SUITES, set_of
 
 Figures = dict[str, Any]
 logger = logging.getLogger(__name__)
@@ -37,15 +37,12 @@ def summarise(config: EvalConfig, suite: Suite, rollouts: Sequence[Rollout], sco
     if not (suite.parts or config.env.is_bfcl):
         return summary
 
-    def set_of(task_id: str) -> str:
-        return task_id.partition("/")[0] if suite.parts else categories.category_of(task_id)
-
     members: dict[str, list[int]] = {}
     for index, rollout in enumerate(rollouts):
-        members.setdefault(set_of(rollout.episode.task_id), []).append(index)
+        members.setdefault(set_of(rollout.episode.task_id, bool(suite.parts)), []).append(index)
     sets = {name: figures([rollouts[i] for i in own], [scores[i] for i in own]) for name, own in members.items()}
     parts = {name: config.env.parts.get(name, config.env) for name in sets}
-    cut = set(map(set_of, suite.tasks.ids[config.limit :])) if config.limit else set()
+    cut = {set_of(own, bool(suite.parts)) for own in suite.tasks.ids[config.limit :]} if config.limit else set()
     whole = {
         name: (own["success"], own["tasks"])
         for name, own in sets.items()

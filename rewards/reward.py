@@ -7,7 +7,7 @@ from functools import partial
 
 from ..envs import Info, InputError
 from ..envs.errors import unknown
-from . import correctness, error, format, order, outcome, state, trm
+from . import correctness, error, format, order, outcome, state, step, trm
 from .turns import Term, per_turn
 
 
@@ -64,6 +64,7 @@ class Reward:
             "error": per_turn(error.score),
             "outcome": outcome.term,
             "trm": trm.term,
+            "step": step.term,
             **self.terms,
         }
 
@@ -94,7 +95,7 @@ class Reward:
                     "This reward leaves nothing to learn from: no term that the tasks can feed judges the task itself. "
                     "Give outcome or state a weight."
                 )
-            unfed |= weighted - fed
+            unfed |= weighted - fed - {"step"}  # Few environments have one.
         return sorted(unfed)
 
 
@@ -102,7 +103,7 @@ _TOOLRL = {"format": 0.05, "correctness": 0.3}
 PRESETS = {
     "outcome": Reward({"outcome": 1.0}),
     "correctness": Reward(_TOOLRL, forgive_detours=False),
-    "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0}),
+    "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0, "step": 1.0}),
     "trm": Reward({"outcome": 1.0, "trm": 0.05}),
 }
 

@@ -1,5 +1,6 @@
 """What the terms share: user turns, and the rule for detours."""
 
+import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,19 +35,19 @@ class UserTurn:
         return [index for index in range(len(calls)) if index not in free]
 
 
+def user_turns(steps: Sequence[Info]) -> list[UserTurn]:
+    return [UserTurn(list(own)) for _, own in itertools.groupby(steps, lambda step: step["user_turn"])]
+
+
 def per_turn(score: Callable[[UserTurn], float | None]) -> Term:
     """A term from a score for one user turn. It lands on the turn's last step, divided by the task's turns."""
 
     def term(steps: Sequence[Info]) -> list[float] | None:
-        values = [0.0] * len(steps)
-        start = 0
-        for index, step in enumerate(steps):
-            if index + 1 == len(steps) or steps[index + 1]["user_turn"] != step["user_turn"]:
-                value = score(UserTurn(steps[start : index + 1]))
-                if value is None:
-                    return None
-                values[index] = value / step["user_turns"]
-                start = index + 1
+        values = []
+        for turn in user_turns(steps):
+            if (value := score(turn)) is None:
+                return None
+            values += [0.0] * (len(turn.steps) - 1) + [value / turn.end["user_turns"]]
         return values
 
     return term

@@ -19,6 +19,7 @@ from toolgym.agents.policy import Policy
 from toolgym.agents.sampler import TorchSampler
 from toolgym.envs.errors import BackendError
 from toolgym.envs.filesystem import FilesystemEnv
+from toolgym.evals.actor import Actor
 from toolgym.training import checkpoints, policy_update
 from toolgym.training.checkpoints import Checkpoints, Progress
 from toolgym.training.learner import Learner
@@ -136,7 +137,7 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
 
 
 def test_the_gap_guard_fires_when_the_sampler_is_not_synced(options, monkeypatch, capsys):
-    monkeypatch.setattr(TorchSampler, "sync", lambda self, policy: None)
+    monkeypatch.setattr(Actor, "follow", lambda self, policy: None)
     assert "above algo.max_gap" in refused(capsys, "train", *options)
 
 
@@ -232,7 +233,7 @@ def test_users_weight_terms_and_add_their_own():
         ("env.level=eazy", "Did you mean 'easy'?"),
         ("reward=procedual", "procedural"),
         ("+reward.weights.oder=1", "Did you mean 'order'?"),
-        ("+reward.terms.x=nowhere.f", "cannot import nowhere.f"),
+        ("+reward.terms.x=nowhere.f", "Cannot import nowhere.f"),
         ("env.tasks=absent.jsonl", "Cannot read absent.jsonl"),
         ("env.tasks=bad.jsonl", "bad.jsonl:2: turn 1: the reference call rm fails"),
         ("eval.split=train", "both use the split"),
@@ -302,7 +303,7 @@ def test_weights_that_cannot_reach_the_sampler_leave_no_step_half_done(options, 
 
     def failing(*arguments):
         calls.append(None)
-        if len(calls) == 3:
+        if len(calls) == 4:
             raise BackendError("The server is gone.")
         sync(*arguments)
 

@@ -14,6 +14,9 @@ COMMANDS = {
     "export": ("evals.bfcl.export", "Write an evaluation as BFCL result files"),
     "trm": ("training.trm.command", "Build a tool-call reward model"),
     "index": ("envs.search.command", "Build a search index"),
+    "new": ("envs.scaffold.command", "Write a package with a new environment"),
+    "check": ("evals.check.command", "Review an environment"),
+    "play": ("evals.manual", "Be the agent, and see each reward term"),
 }
 
 

@@ -1,6 +1,7 @@
 """Checkpoints that are either whole or absent."""
 
 import dataclasses
+import errno
 import json
 import os
 import shutil
@@ -64,6 +65,11 @@ def new_folder(path: Path, ranks: Ranks = ALONE) -> Iterator[Path]:
     try:
         yield partial
         ranks.first(publish)
+    except Exception as error:
+        # torch and safetensors report a full disk in words of their own.
+        if shutil.disk_usage(path.parent).free < 2**20:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
+        raise
     finally:
         clear()
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..envs import InputError, Task, TaskSet
-from ..envs.tasks import TaskList, fingerprint
-from ..evals.build import Suite, load_tasks, mix, parts_of
+from ..envs import InputError, TaskSet
+from ..envs.tasks import TaskList, content_of, fingerprint
+from ..evals.build import Suite, has_task_file, load_tasks, mix, parts_of
 from ..evals.config import EnvOptions
 from .config import HeldOutConfig, TrainConfig
 from .transcripts import Transcript, read_transcripts
@@ -66,7 +66,7 @@ def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
         raise InputError(f"Training and testing would both use the split {train_split!r}.")
     if train_split != "train":
         logger.warning("Training on the split %r, so the held-out tasks may not be unseen.", train_split)
-    if own.tasks is None:
+    if own.tasks is None and not has_task_file(own):
         train, validation = load(None, train_split), load(None, "validation")
         test = load(held_out.tasks, held_out.split) if held_out.tasks else load(None, test_split)
     else:
@@ -87,13 +87,8 @@ def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
 
 def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskList:
     """Training on a held-out task under another id would inflate the held-out figure."""
-
-    def content(task: Task) -> str:
-        # A question is the same one whichever passages come with it.
-        return repr(([turn.user for turn in task.turns], "answers" in task.setup or task.setup))
-
-    tested = {content(task) for others in held_out for task in others}
-    twins = [task.id for task in tasks if content(task) in tested]
+    tested = {content_of(task) for others in held_out for task in others}
+    twins = [task.id for task in tasks if content_of(task) in tested]
     if twins:
         named = ", ".join(twins[:20]) + f" and {len(twins) - 20} more" * (len(twins) > 20)
         logger.warning("Left out of %s, as they equal a held-out task: %s", purpose, named)
@@ -103,7 +98,9 @@ def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskLis
 def _demonstrations(own: EnvOptions, train: TaskSet) -> Suite:
     """Questions from a file have answers but no calls. A model then learns to call on the environment's own tasks."""
     sample = list(train.sample())
-    shown = [task for task in sample if any(t.reference or t.missing or t.demonstration == () for t in task.turns)]
+    shown = [
+        task for task in sample if any(t.reference or t.missing or t.demonstration is not None for t in task.turns)
+    ]
     if len(shown) == len(sample):
         return Suite(own, train)
     if not shown and own.tasks and "answers" in sample[0].setup:

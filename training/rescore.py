@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,12 +22,11 @@ from ..evals.records import Record, episode_of, groups_of, read_records
 from ..evals.results import read_summary
 from ..evals.run_folder import RunFolder, read_config, refuse_if_used, write_atomically
 from ..evals.scorers import score_by_rules
-from ..rewards import Reward
 from ..rewards.trm import CallScorer, annotate
 from .config import AlgoConfig, HeldOutConfig, TrainConfig
 from .credit import ALPHA, default_estimator, make_estimator
 from .data import load_data
-from .estimators import Estimator
+from .estimators import Estimator, Group
 
 logger = logging.getLogger(__name__)
 
@@ -75,11 +73,12 @@ def rescore(config: RescoreConfig) -> None:
             phase, _, step = file.stem.partition("-")
             if scorers:
                 annotate(episodes, scorers(phase))
-            new = _rescored(old, episodes, reward, estimate)
+            scores = score_all(reward, episodes)
+            new = _rescored(old, episodes, scores, estimate)
             write_atomically(folder.episodes_file(file.stem), "".join(json.dumps(record) + "\n" for record in new))
             if any(not episode.failure for episode in episodes):
                 at = int(step) if step.isdigit() else summary.get("steps", 0) * (phase == "final")
-                folder.log(phase, at, measure(episodes, score_all(reward, episodes)))
+                folder.log(phase, at, measure(episodes, scores))
                 phases.setdefault(phase, []).extend(
                     _credit(*pair) for pair in zip(old, new, strict=True) if not pair[0]["failure"]
                 )
@@ -144,11 +143,12 @@ def _has_trm_scores(file: Path) -> bool:
     return any("trm" in step for record in read_records(file) for step in record["steps"])
 
 
-def _rescored(old: Sequence[Record], episodes: Sequence[Episode], reward: Reward, estimate: Estimator) -> list[Record]:
+def _rescored(old: Sequence[Record], episodes: Sequence[Episode], scores: Group, estimate: Estimator) -> list[Record]:
     new = [record | {"steps": episode.steps} for record, episode in zip(old, episodes, strict=True)]
+    score_of = dict(zip(map(id, new), scores, strict=True))
     for group in groups_of(new):
-        scores = score_all(reward, list(map(episode_of, group)))
-        for record, score, advantages in zip(group, scores, estimate(scores), strict=True):
+        own = [score_of[id(record)] for record in group]
+        for record, score, advantages in zip(group, own, estimate(own), strict=True):
             if score:
                 record |= {"success": episode_of(record).success, "reward": score.total, "score": vars(score)}
             if len(group) > 1 or "advantages" in record:
@@ -173,6 +173,4 @@ def _changes(pairs: Sequence[tuple[Record, Record]]) -> dict[str, float | None]:
 
 
 def main() -> None:
-    if len(sys.argv) > 1 and not sys.argv[1].startswith("-") and ("=" not in sys.argv[1] or Path(sys.argv[1]).is_dir()):
-        sys.argv[1] = f"data={json.dumps(Path(sys.argv[1]).as_posix(), ensure_ascii=False)}"
-    launch("rescore", RescoreConfig, rescore)
+    launch("rescore", RescoreConfig, rescore, first="data")

@@ -55,7 +55,7 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
     if not config.resume:
         trainer = fresh()
         with _held(ranks, lambda: RunFolder.create(config, "train")) as folder:
-            ranks.first(Checkpoints(folder.path).folder.mkdir)
+            ranks.first(lambda: Checkpoints(folder.path).folder.mkdir(exist_ok=True))
             _run(trainer, folder)
         return
 
@@ -116,6 +116,8 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
     logger.info("Run folder: %s", folder.path)
     trainer.config.resume = None
     folder.write_config(trainer.config)
+    # A summary says that the folder is finished.
+    trainer.ranks.first(lambda: (folder.path / "summary.json").unlink(missing_ok=True))
     folder.rewind_log(trainer.state.log_size)
     for file in folder.path.glob("episodes/*-[0-9][0-9][0-9][0-9][0-9][0-9].jsonl") if not trainer.ranks.index else ():
         if int(file.stem.rpartition("-")[2]) > trainer.state.step:

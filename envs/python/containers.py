@@ -101,7 +101,16 @@ class DockerSandbox:
             if container:
                 api.remove_container(container, force=True)
             raise BackendError(f"Docker cannot start a container of {self._image}: {error}") from None
-        return Session(getattr(stream, "_sock", stream), settings["mark"], _Frames(stream).unwrap)
+
+        def probe() -> None:
+            try:
+                status = api.inspect_container(container)["State"]["Status"]
+            except self._errors as error:
+                raise BackendError(f"Docker does not answer for a container: {error}") from None
+            if status != "running":
+                raise BackendError(f"The sandbox's container is {status}.")
+
+        return Session(getattr(stream, "_sock", stream), settings["mark"], _Frames(stream).unwrap, probe)
 
 
 class _Frames:

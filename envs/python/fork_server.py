@@ -38,9 +38,11 @@ class Child:
     farewell: bytes = b""  # The status that the trainer is yet to be sent.
 
     def watch(self) -> bool:
-        """Enforce the limits on disk, and report an end. False if something other than its own code killed it."""
+        """Enforce the limits on disk, and report an end. False if something else killed or stopped it."""
         if self.pid is not None:
-            ended, status, usage = os.wait4(self.pid, os.WNOHANG)
+            ended, status, usage = os.wait4(self.pid, os.WNOHANG | os.WUNTRACED)
+            if ended and os.WIFSTOPPED(status):  # Its own code can send no signal.
+                return False
             if ended:
                 self.pid = None
                 spent = usage.ru_utime + usage.ru_stime >= self.settings["cpu_seconds"] - 1

@@ -173,6 +173,15 @@ _ASKS = ("What is {}?", "Find {}.", "Work out {}.")
 _SPLIT_OF_HASH = ["train"] * 6 + ["validation", "validation", "test", "test"]
 
 
+def _sequel(value: int, rng: random.Random) -> tuple[Form, list[int]]:
+    while True:
+        sequel = rng.choice(SEQUELS)
+        numbers = [rng.randint(*bounds) for bounds in sequel.ranges]
+        # Python writes out no number of over 4,300 digits.
+        if "str(N **" not in sequel.program(numbers, "{}") or value ** numbers[0] < 10**4300:
+            return sequel, numbers
+
+
 class GeneratedProblems(SeededTasks):
     levels = LEVELS
 
@@ -188,8 +197,7 @@ class GeneratedProblems(SeededTasks):
                 break
         wording = rng.choice(form.wordings).format(*numbers)
         if level == "hard":
-            sequel = rng.choice(SEQUELS)
-            more = [rng.randint(*bounds) for bounds in sequel.ranges]
+            sequel, more = _sequel(value, rng)
             question = f"Let N be {wording}. " + rng.choice(_ASKS).format(rng.choice(sequel.wordings).format(*more))
             programs = [form.program(numbers, "N = {}\nprint(N)"), sequel.program(more, "print({})")]
             value = sequel.value(value, *more)

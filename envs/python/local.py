@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import BackendError
 from ..processes import last_words, per_process, read_log
+from . import session
 from .session import ENVIRONMENT, Limits, Session
 
 # The server's modules are imported as a package of their own, so that toolgym and its task generators are not.
@@ -32,6 +33,7 @@ class _ForkServer:
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._control.settimeout(session.START_TIMEOUT)
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         paths = [path for path in sys.path if Path(path).is_absolute()]
         # The first entry is the script's folder, where a file of the user's could pass for a library.
@@ -70,9 +72,9 @@ class LocalSandbox:
 
     def open(self) -> Session:
         settings = self._limits.settings()
-        session = Session(_server().connect(json.dumps(settings).encode()), settings["mark"])
+        opened = Session(_server().connect(json.dumps(settings).encode()), settings["mark"])
         try:
-            session.wait_until_ready()
+            opened.wait_until_ready()
         except BackendError as error:
             raise BackendError(f"{error} Its parent process: {last_words(read_log(_server().log))}") from None
-        return session
+        return opened

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..processes import Worker, WorkerDied, per_process
 
 TIMEOUT = 5
+PATIENCE = 120.0  # For a grader that hangs, and so does not keep to its own timeout. Its start counts too.
 MAX_ANSWER_CHARS = 2000
 
 _DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]")
@@ -74,7 +75,7 @@ def _verdict_on_text(answer: str, gold: str) -> bool | None:
 
 def probe() -> None:
     """Raise `BackendError` if the grader cannot run."""
-    _grader().ask(["1", "1"])
+    _grader().ask(["1", "1"], PATIENCE, bool)
 
 
 def is_equal(answer: str, gold: str) -> bool:
@@ -102,7 +103,8 @@ def is_equal(answer: str, gold: str) -> bool:
         return answer.casefold() == _TEXT.sub(r"\1", gold).strip().casefold()
     try:
         # It would read 2(3) as a mixed number, and add.
-        return bool(_grader().ask([_BRACKET_FACTOR.sub(r"\g<0> \\cdot ", text) for text in (answer, gold)]))
+        pair = [_BRACKET_FACTOR.sub(r"\g<0> \\cdot ", text) for text in (answer, gold)]
+        return bool(_grader().ask(pair, PATIENCE, bool))
     except WorkerDied as death:
         if "Timeout (" in death.log:  # What the watchdog writes.
             return False

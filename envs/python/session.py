@@ -26,7 +26,7 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
 }
-_START_TIMEOUT = 120.0
+START_TIMEOUT = 120.0
 # With more calls at once than cores, a sound program could run out of time waiting for one.
 CORES = threading.BoundedSemaphore(
     max(2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
@@ -70,17 +70,20 @@ class Session:
         connection: Takes the requests, and brings the output.
         mark: Starts the line that ends a call's output.
         unwrap: Takes the output out of what the connection brings.
+        probe: Raises `BackendError` if the sandbox itself hangs. It is asked before a timeout is laid to the code.
     """
 
-    def __init__(self, connection: Any, mark: str, unwrap: Callable[[bytes], bytes] = bytes) -> None:
-        self._connection, self._unwrap = connection, unwrap
+    def __init__(
+        self, connection: Any, mark: str, unwrap: Callable[[bytes], bytes] = bytes, probe: Callable[[], object] = object
+    ) -> None:
+        self._connection, self._unwrap, self._probe = connection, unwrap, probe
         self._status = re.compile(rf"\n{mark} (.*)\n".encode())
         self._started = False
 
     def wait_until_ready(self) -> None:
         if not self._started:
             self._started = True
-            if not (result := self._read(_START_TIMEOUT)).succeeded:
+            if not (result := self._read(START_TIMEOUT)).succeeded:
                 self.close()
                 raise BackendError(f"The sandbox did not start: {result.output[-600:]}")
 
@@ -103,6 +106,7 @@ class Session:
                 self._connection.settimeout(left)
                 received = self._connection.recv(1 << 16)
             except TimeoutError:
+                self._probe()
                 return _failed(printed, "TimeoutError: the code ran out of time, and was stopped.")
             except OSError:
                 received = b""

@@ -14,6 +14,7 @@ from .corpus import Passage, read_passage
 from .retriever import K1, B, Retriever
 
 _BATCH = 4096
+TIMEOUT = 600.0
 
 
 def _worker(*arguments: str) -> Worker:
@@ -49,10 +50,11 @@ class LuceneRetriever(Retriever):
         super().__init__()
         self.fingerprint = fingerprint
         self._worker = _worker("search", index, str(K1), str(B))
-        self.search_many([], 1)
+        self._worker.ask({"queries": [], "top_k": 1})  # With no limit, since it may fetch the index.
 
     def search_many(self, queries: list[str], top_k: int) -> list[list[Passage]]:
-        return [list(map(_passage, hits)) for hits in self._worker.ask({"queries": queries, "top_k": top_k})]
+        found = self._worker.ask({"queries": queries, "top_k": top_k}, TIMEOUT, list)
+        return [list(map(_passage, hits)) for hits in found]
 
 
 def _passage(stored: str) -> Passage:

@@ -40,12 +40,12 @@ class Retriever(ABC):
                 batch = self._waiting[top_k][:MAX_BATCH]
                 del self._waiting[top_k][:MAX_BATCH]
             try:
-                found = self.search_many([text for text, _ in batch], top_k)
+                found = list(zip(batch, self.search_many([text for text, _ in batch], top_k), strict=True))
             except BaseException as error:
                 for _, future in batch:
                     future.set_exception(error)
             else:
-                for (_, future), passages in zip(batch, found, strict=True):
+                for (_, future), passages in found:
                     future.set_result(passages)
             with self._turn:
                 self._busy = False

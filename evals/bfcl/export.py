@@ -11,6 +11,7 @@ from ...envs import Episode, Info, InputError
 from ...envs.bfcl.categories import LIVE, MULTI_TURN, category_of, file_name
 from ...envs.bfcl.release import version_name
 from ...envs.bfcl.single_turn import decoded
+from ...rewards import user_turns
 from ..command import as_command
 from ..config import played_bfcl
 from ..records import episode_of
@@ -65,10 +66,7 @@ def _reply(step: Info, any_call_counts: bool = False) -> list[dict[str, str]]:
 
 
 def _by_turn(episode: Episode) -> list[list[Any]]:
-    turns: dict[int, list[Any]] = {}
-    for step in episode.steps:
-        turns.setdefault(step["user_turn"], []).append(_reply(step))
-    return list(turns.values())
+    return [list(map(_reply, turn.steps)) for turn in user_turns(episode.steps)]
 
 
 def main() -> None:

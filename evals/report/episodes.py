@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ...envs import Episode, Info, Message
+from ...envs import Episode, Message
 from ...envs.matching import match_exactly, value_key
-from ...rewards import UserTurn
+from ...rewards import UserTurn, user_turns
 from ..records import Record, episode_of
 
 MAX_CHARS = 4000
@@ -75,10 +75,7 @@ def _split_messages(episode: Episode) -> tuple[list[list[Message]], list[Message
 
 
 def _steps(episode: Episode, reward: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    turns: dict[int, list[Info]] = {}
-    for step in episode.steps:
-        turns.setdefault(step["user_turn"], []).append(step)
-    for turn in map(UserTurn, turns.values()):
+    for turn in user_turns(episode.steps):
         matched = match_exactly(turn.reference or (), turn.calls)
         marks = iter(_marks(turn, matched, reward["forgive_detours"]))
         reference = [[_written(call), index in matched.values()] for index, call in enumerate(turn.reference or ())]

@@ -41,7 +41,9 @@ class CallRewards:
         self._ranks = ranks
         if ranks.count > 1 and config.reward.weights.get("trm") and (self._options.online or not self._options.model):
             raise InputError("Several ranks cannot train a reward model. Give reward.trm.model=, without online.")
-        self._scorer: CallScorer | None = load_scorer(config, suite) if self._options.model else None
+        self._scorer: CallScorer | None = None
+        if self._options.model:
+            self._scorer = load_scorer(self._options, suite, config.device, config.precision)
         self.fitter: Fitter | None = None
         if self._options.base:
             with loading(self._options.base):

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.table import Table
 from scipy.stats import rankdata
 
 from ...envs import Episode
-from ...evals.display import console
+from ...evals.display import print_table
 from ...rewards.trm import Label
 
 BINS = 10
@@ -69,12 +68,13 @@ def _compare(rows: Sequence[Prediction]) -> dict[str, Any]:
 
 def print_report(found: dict[str, Any]) -> None:
     for name, subsets in found.items():
-        table = Table("Calls", "Scorer", "AUROC", "Accuracy", "Calibration error", "Brier", title=name, box=None)
-        for subset, own in subsets.items():
-            for scorer in ("model", "always_useful", "useful_unless_failed"):
-                cells = ("-" if value is None else f"{value:.3f}" for value in own[scorer].values())
-                table.add_row(f"{subset} ({own['calls']})".replace("_", " "), scorer.replace("_", " "), *cells)
-        console.print(table)
+        rows = (
+            [f"{subset} ({own['calls']}), {scorer}".replace("_", " ")]
+            + ["-" if value is None else f"{value:.3f}" for value in own[scorer].values()]
+            for subset, own in subsets.items()
+            for scorer in ("model", "always_useful", "useful_unless_failed")
+        )
+        print_table((name, "AUROC", "Accuracy", "Calibration error", "Brier"), rows)
 
 
 def agreement(pairs: Sequence[tuple[Label, Label]]) -> dict[str, Any]:

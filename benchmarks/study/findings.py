@@ -1,0 +1,94 @@
+"""The study's tables and plots, from its finished runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import NormalDist, fmean
+
+from plan import WARM_UP
+
+from runs import Runs
+from toolgym.envs import Episode
+from toolgym.envs.matching import match_exactly
+from toolgym.evals.compare import compare
+from toolgym.evals.records import episode_of, read_records
+from toolgym.evals.results import Result, open_results, read_summary
+from toolgym.rewards import user_turns
+
+# An effect of so many half-widths of the 95% interval shows four times in five.
+_VISIBLE = 1 + NormalDist().inv_cdf(0.8) / NormalDist().inv_cdf(0.975)
+
+
+def validation_success(runs: Runs) -> dict[str, float]:
+    return {own.parent.name: read_summary(own)["success"] for own in sorted(runs.folder.glob("validation/*/[!.]*"))}
+
+
+def misordered(episodes: Sequence[Episode]) -> list[bool]:
+    """For each user turn that has all its reference's calls, whether their order does not work."""
+    turns = (turn for episode in episodes for turn in user_turns(episode.steps))
+    return [
+        not turn.end["order_ok"]
+        for turn in turns
+        if turn.reference and len(match_exactly(turn.reference, turn.calls)) == len(turn.reference)
+    ]
+
+
+def recovered(episodes: Sequence[Episode]) -> list[bool]:
+    """For each episode with a failed call, whether it succeeded."""
+    return [episode.success for episode in episodes if any(call["error"] for call in episode.calls)]
+
+
+def _share(cases: list[bool]) -> str:
+    return f"{fmean(cases):.1%} of {len(cases)}" if cases else "no case"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
+def _arm_row(test: str, arm: str, results: list[Result]) -> list[str]:
+    episodes = [episode_of(record) for own in results for record in own.records() if not record["failure"]]
+    shares = [own.summary["success"] for own in results]
+    success = f"{fmean(shares):.1%} ({', '.join(f'{100 * share:.1f}' for share in shares)})"
+    calls = f"{fmean(len(episode.calls) for episode in episodes):.2f}"
+    return [test, arm, success, calls, _share(misordered(episodes)), _share(recovered(episodes))]
+
+
+def _difference_row(test: str, first: str, second: str, results: Mapping[str, list[Result]]) -> list[str]:
+    """Only the seeds that both arms have are compared."""
+    seeds = set.intersection(*({own.config["seed"] for own in results[arm]} for arm in (first, second)))
+    a, b = ([own for own in results[arm] if own.config["seed"] in seeds] for arm in (first, second))
+    found = compare(a, b)
+    low, high = (100 * bound for bound in found["interval"])
+    figures = [f"{100 * found['difference']:+.1f}", f"{low:+.1f} to {high:+.1f}", f"{found['p_value']:.2g}"]
+    return [test, f"{second} less {first}", str(len(seeds)), *figures, f"{_VISIBLE * (high - low) / 2:.1f}"]
+
+
+def tables(name: str, runs: Runs) -> str:
+    own, arms, differences = runs.experiment, [], []
+    baseline, method = own.main_arms
+    for test in ("test", *own.further_tests):
+        names = [WARM_UP, *own.arms] if test == "test" else [baseline, method]
+        results = {arm: open_results(str(runs.folder / test / arm)) for arm in names}
+        arms += [_arm_row(test, arm, found) for arm, found in results.items()]
+        pairs = [(baseline, method), *((method, arm) for arm in names if arm not in (WARM_UP, baseline, method))]
+        pairs += [(WARM_UP, arm) for arm in (baseline, method) if WARM_UP in names]
+        differences += [_difference_row(test, *pair, results) for pair in pairs]
+    first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
+    second = _table(("Tasks", "Difference", "Seeds", "Points", "95% interval", "p", "Smallest visible"), differences)
+    return f"### {name.capitalize()}\n\n{first}\n{second}"
+
+
+def plot(studies: Mapping[str, Runs], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.2 * len(studies)), layout="constrained")
+    for row, (name, runs) in zip(figure.subplots(len(studies), 2, squeeze=False), studies.items(), strict=True):
+        for arm, settings in runs.experiment.arms.items():
+            logs = (runs.run_of(arm, seed, runs.experiment.rate) / "metrics.jsonl" for seed in settings.seeds)
+            by_seed = [[record for record in read_records(log) if record["phase"] == "train"] for log in logs]
+            for axes, metric in zip(row, ("success", "calls"), strict=True):
+                means = [fmean(record[metric] for record in step) for step in zip(*by_seed, strict=True)]
+                axes.plot(range(1, len(means) + 1), means, "-" if len(by_seed) > 1 else ":", label=arm)
+                axes.set(title=f"{name}: {metric} per training episode", xlabel="step")
+        row[1].legend()
+    figure.savefig(file, dpi=100)

@@ -1,0 +1,64 @@
+"""What the study runs. Every arm of an environment starts from its seed's warm-up, and has the same budget."""
+
+from dataclasses import dataclass, field
+
+SEEDS = (0, 1, 2)
+TEST_TASKS = 300
+WARM_UP = "warm-up"
+# The rate is chosen on validation tasks, with a seed that the study does not use.
+TUNING_SEED, TUNING_TASKS, RATES = 100, 150, (1e-5, 3e-5)
+
+
+@dataclass(frozen=True)
+class Arm:
+    options: str
+    seeds: tuple[int, ...] = SEEDS
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The first two arms are the baseline and the method. The others are compared with the method."""
+
+    env: str
+    warmup: str
+    budget: str
+    rate: float
+    arms: dict[str, Arm]
+    further_tests: dict[str, str] = field(default_factory=dict)  # For the first two arms.
+
+    @property
+    def main_arms(self) -> list[str]:
+        return list(self.arms)[:2]
+
+
+_GROUPS = "algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.log_useful_calls=false"
+EXPERIMENTS = {
+    "filesystem": Experiment(
+        env="env=filesystem env.level=easy sampling.max_new_tokens=64",
+        warmup="env=filesystem env.level=easy warmup.episodes=128",
+        budget=f"steps=10 algo.tasks_per_step=12 {_GROUPS}",
+        rate=1e-5,
+        arms={
+            "correctness": Arm("reward=correctness"),
+            "procedural": Arm("reward=procedural"),
+            "outcome": Arm("reward=outcome", (0,)),
+            "no-error": Arm("reward=procedural reward.weights.error=0", (0,)),
+            "no-order-and-state": Arm("reward=procedural reward.weights.order=0 reward.weights.state=0", (0,)),
+            "plain-ndcg": Arm("reward=procedural reward.forgive_detours=false reward.any_working_order=false", (0,)),
+        },
+        further_tests={"challenge": "env=filesystem env.level=easy env.split=challenge sampling.max_new_tokens=64"},
+    ),
+    "search": Experiment(
+        env="env=search env.level=medium sampling.max_new_tokens=48",
+        # A model that has never seen the Python tool scores 0 there, and then no transfer could show.
+        warmup="env=mix env.parts.filesystem.weight=0 +env.parts.search.level=medium warmup.episodes=64",
+        budget=f"steps=8 algo.tasks_per_step=9 {_GROUPS}",
+        rate=1e-5,
+        arms={
+            "outcome": Arm("reward=outcome"),
+            "trm": Arm("reward=trm algo.estimator=per_step"),
+            "trm-pooled": Arm("reward=trm algo.estimator=pooled", (0,)),
+        },
+        further_tests={"python": "env=python env.level=easy sampling.max_new_tokens=64"},
+    ),
+}

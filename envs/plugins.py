@@ -1,0 +1,102 @@
+"""Finding users' own environments and rewards: by entry point, by module or by file."""
+
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from .base import ToolEnv
+from .errors import InputError, unknown
+from .tasks import fingerprint
+
+OWN_NAMES = ("filesystem", "search", "python", "toolcall", "bfcl", "mix")
+
+
+@functools.cache
+def installed(group: str) -> dict[str, list[str]]:
+    """What each name of `toolgym.GROUP` points to. Two packages can claim one."""
+    found: dict[str, list[str]] = {}
+    for entry in entry_points(group=f"toolgym.{group}"):
+        found.setdefault(entry.name, []).append(entry.value)
+    return found
+
+
+def anchored(path: str) -> str:
+    """With its file, if it names one, made absolute."""
+    file, mark, name = path.rpartition(".py")
+    return f"{Path(file + mark).expanduser().resolve()}{name}" if mark and re.fullmatch(r"(:\w+)?", name) else path
+
+
+def load(path: str, group: str) -> Any:
+    """What an entry point, `module:name`, `module.name` or `file.py:name` stands for. The name may be left out."""
+    path, *others = dict.fromkeys(installed(group).get(path, [path]))
+    if others:
+        raise InputError(f"Installed packages offer both {path} and {others[0]} under one name. Give one of these.")
+    place, name = re.fullmatch(r"(.*?)(?::([\w.]+))?", path, re.DOTALL).groups()  # type: ignore[union-attr]
+    try:
+        try:
+            module = _from_file(anchored(place)) if place.endswith(".py") else importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if name or error.name != place or "." not in place:
+                raise
+            place, _, name = place.rpartition(".")
+            module = importlib.import_module(place)
+    except (ImportError, SyntaxError, OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot import {path}: {error}") from error
+    try:
+        return functools.reduce(getattr, name.split(".") if name else (), module)
+    except AttributeError:
+        raise unknown(f"name in {place}", name, (own for own in vars(module) if own[0] != "_")) from None
+
+
+@functools.cache
+def _from_file(file: str) -> ModuleType:
+    """Under a name of its own, so that calendar.py does not take the place of the standard library's."""
+    spec = importlib.util.spec_from_file_location(f"toolgym_user_{fingerprint([file])}", file)
+    assert spec and spec.loader
+    sys.path.append(str(Path(file).parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def env_spec(name: str) -> str | EnvSpec:
+    """What `gymnasium.make` takes for this name."""
+    if name not in installed("envs"):
+        if re.search(r"-v\d+\Z", name) or name in gymnasium.registry or _is_unversioned_id(name):
+            return name
+        if re.fullmatch(r"[\w-]+", name) and not importlib.util.find_spec(name):
+            raise unknown("environment", name, (*OWN_NAMES, *installed("envs")))
+    found = load(name, "envs")
+    if isinstance(found, ModuleType):
+        found = _only_env(found, name)
+    if not callable(found):
+        raise InputError(f"{name} is not a ToolEnv.")
+    return EnvSpec("OwnEnv-v0", found)
+
+
+def _is_unversioned_id(name: str) -> bool:
+    """Gymnasium takes `Name` for the latest `Name-vN`, and imports the module of `module:Name` first."""
+    module, _, own = name.rpartition(":")
+    if module and (module.endswith(".py") or hasattr(load(module, "envs"), own.partition(".")[0])):
+        return False
+    others = (spec for spec in gymnasium.registry.values() if not str(spec.entry_point).startswith("gymnasium."))
+    return any(own in (spec.id, spec.id.rpartition("-v")[0]) for spec in others)
+
+
+def _only_env(module: ModuleType, name: str) -> type:
+    classes = {own for own in vars(module).values() if isinstance(own, type) and issubclass(own, ToolEnv)}
+    own = sorted((cls for cls in classes if cls.__module__.startswith(module.__name__)), key=str)
+    if len(own) != 1:
+        held = ", ".join(cls.__name__ for cls in own) or "none"
+        raise InputError(f"Name one ToolEnv, as in {name}:CLASS. That module defines: {held}.")
+    return own[0]

@@ -1,0 +1,1 @@
+"""`toolgym new NAME`: a package with a working environment to start from."""

@@ -1,0 +1,1 @@
+"""`toolgym check`: the review of a new environment."""

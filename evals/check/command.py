@@ -1,0 +1,99 @@
+"""Runs every check, and says how to fix what each finds."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
+from pydantic import PositiveInt
+
+from ...envs import InputError
+from ...envs.plugins import env_spec
+from ...envs.tasks import draws
+from ..build import load_suite, reward_for
+from ..config import EnvConfig, Options, RewardConfig, SamplingConfig
+from ..display import console, printable
+from ..launch import launch
+from . import mechanics, validity
+from .trial import Finding, Trial
+
+Check = Callable[[Trial], Iterable[Finding | str]]  # Text is a figure to report.
+CHECKS: dict[str, Check] = {
+    "Gymnasium's checker": mechanics.gymnasium_api,
+    "Determinism": mechanics.determinism,
+    "Shared state": mechanics.shared_state,
+    "Schemas": mechanics.schemas,
+    "References": validity.references,
+    "Doing nothing": validity.doing_nothing,
+    "Random agent": validity.random_agent,
+    "Cheats": validity.cheats,
+    "Leaks": validity.leaks,
+    "Splits": validity.splits,
+    "Speed": mechanics.speed,
+}
+
+
+@dataclass
+class CheckConfig(Options):
+    env: EnvConfig = field(default_factory=EnvConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)  # Unused, but an environment's config may set it.
+    limit: PositiveInt = 30
+
+
+ConfigStore.instance().store("check_schema", CheckConfig)
+
+
+def check(config: CheckConfig) -> None:
+    if config.env.parts or config.reward.weights.get("trm", 0) != 0:
+        raise InputError("Check one environment at a time, with a reward that needs no reward model.")
+    env_spec(config.env.id)
+    reward = reward_for(config.reward, (), alpha=0)
+    try:
+        suite = load_suite(config.env)
+        suite.probe()
+        with suite.make_env() as env:
+            env.reset(seed=0)
+    except InputError as error:
+        _print("Loading", [Finding(str(error), "Correct the row or the tool that this names, and check again.")])
+        sys.exit(1)
+    except Exception as error:
+        _print("Loading", [_crash(error)])
+        sys.exit(1)
+    drawn = draws(len(suite.tasks), "check", 0, min(config.limit, len(suite.tasks)))
+    trial = Trial(config.env, suite, reward, [suite.tasks.ids[index] for index in sorted(drawn)])
+    console.print(printable(f"{config.env.id}: {len(drawn)} of {len(suite.tasks):,} tasks are played."))
+
+    faults: list[Finding] = []
+    for name, run in CHECKS.items():
+        try:
+            found = list(run(trial))
+        except Exception as error:
+            found = [_crash(error)]
+        _print(name, found)
+        faults += [own for own in found if isinstance(own, Finding) and own.is_fault]
+    if faults:
+        sys.exit(1)
+
+
+def _crash(error: Exception) -> Finding:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return Finding(
+        f"{place.name} raised {type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})",
+        "Raise ToolError for a call that cannot be carried out. Any other exception loses the episode.",
+    )
+
+
+def _print(name: str, found: list[Finding | str]) -> None:
+    findings = [own for own in found if isinstance(own, Finding)]
+    verdict = "FAIL" if any(own.is_fault for own in findings) else "note" if findings else "ok"
+    figures = "".join(f": {own}" for own in found if isinstance(own, str))
+    console.print(f"{verdict:5} {name}{figures}", style={"FAIL": "red", "note": "yellow"}.get(verdict))
+    for own in findings:
+        console.print(printable(f"        {own.problem}\n        Fix: {own.fix}"))
+
+
+def main() -> None:
+    launch("check", CheckConfig, check, first="env")

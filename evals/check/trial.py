@@ -1,0 +1,88 @@
+"""The environment under review, and the episodes that several checks look at."""
+
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from ...envs import Action, Episode, ToolEnv, play
+from ...envs.processes import last_words
+from ...envs.tasks import fingerprint
+from ...rewards import Reward
+from ..build import Suite, load_suite
+from ..config import EnvConfig
+from . import agents
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str
+    fix: str
+    is_fault: bool = True  # Otherwise it is advice, and the review passes.
+
+
+def follows_the_reference(env: ToolEnv, rng: object) -> Iterator[Action]:
+    return env.reference_actions()
+
+
+def explores_then_solves(env: ToolEnv, rng: object) -> Iterator[Action]:
+    """Its episodes show the results of failed calls too."""
+    return agents.scripted(agents.calls_every_tool_and_solves, env, env.task.id)
+
+
+@dataclass
+class Trial:
+    config: EnvConfig
+    suite: Suite
+    reward: Reward
+    task_ids: list[str]
+
+    def play(self, script: agents.Script) -> list[Episode]:
+        with self.suite.make_env() as env:
+            episodes = [play(env, task_id, agents.scripted(script, env, task_id)) for task_id in self.task_ids]
+        return episodes
+
+    @functools.cached_property
+    def references(self) -> list[Episode]:
+        """Of the tasks that have a route to follow."""
+        episodes = self.play(follows_the_reference)
+        turns = (self.suite.tasks[episode.task_id].turns for episode in episodes)
+        known = (all(turn.goal is None or turn.demonstration is not None for turn in own) for own in turns)
+        return [episode for episode, is_known in zip(episodes, known, strict=True) if is_known]
+
+    @functools.cached_property
+    def at_random(self) -> list[Episode]:
+        return self.play(agents.acts_at_random)
+
+    @functools.cached_property
+    def unrepeatable(self) -> list[str]:
+        """The tasks whose episodes differ between two new processes, in which sets and hashes come out otherwise."""
+        request = json.dumps({"env": dataclasses.asdict(self.config), "tasks": self.task_ids, "path": sys.path})
+        found = []
+        for seed in "12":
+            variables = os.environ | {"PYTHONHASHSEED": seed}
+            command = [sys.executable, "-P", "-c", f"import {__name__} as trial; trial.print_digests()"]
+            done = subprocess.run(command, input=request, capture_output=True, text=True, env=variables)
+            if done.returncode:
+                raise RuntimeError(f"in a new process: {last_words(done.stderr)}")
+            found.append(json.loads(done.stdout.splitlines()[-1]))
+        return [task_id for task_id, first, second in zip(self.task_ids, *found, strict=True) if first != second]
+
+
+def print_digests() -> None:
+    request = json.load(sys.stdin)
+    sys.path += request["path"]
+    config = TypeAdapter(EnvConfig).validate_python(request["env"])
+    trial = Trial(config, load_suite(config), Reward({}), request["tasks"])
+    pairs = zip(trial.play(follows_the_reference), trial.play(explores_then_solves), strict=True)
+    print("\n" + json.dumps(list(map(fingerprint, pairs))))
+
+
+def some(task_ids: list[str], total: int) -> str:
+    return f"{len(task_ids)} of {total} tasks ({', '.join(task_ids[:3])}{', ...' * (len(task_ids) > 3)})"

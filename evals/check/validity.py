@@ -1,0 +1,119 @@
+"""Does a good score mean that the task was done?"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...envs import Episode, InputError, Task
+from ...envs.answers import contains
+from ...envs.tasks import TaskList, content_of
+from ..build import load_tasks
+from . import agents
+from .trial import Finding, Trial, some
+
+# Up to this share may be chance: a question can offer its answer as one of two, and a guess can be right.
+CHANCE = 0.2
+COMPARED_TASKS = 2000
+
+
+def references(trial: Trial) -> Iterator[Finding]:
+    if failed := [episode for episode in trial.references if not episode.success]:
+        yield Finding(
+            f"The reference fails on {some([own.task_id for own in failed], len(trial.references))}. "
+            f"The first ended as {failed[0].steps[-1]['stop_reason']}.",
+            f"Correct it or the grading, or raise max_steps. `toolgym play ID task={failed[0].task_id}` shows it.",
+        )
+    if unknown := len(trial.task_ids) - len(trial.references):
+        yield Finding(
+            f"{unknown} tasks have a goal but no route, so nothing shows that they can be solved.",
+            'Give their turns a "demonstration", which the warm-up can use too.',
+            is_fault=False,
+        )
+
+
+def doing_nothing(trial: Trial) -> Iterator[Finding]:
+    # Where the right thing is to make no call, the reference makes none either.
+    needs_none = {episode.task_id for episode in trial.references if not episode.calls}
+    passed = [episode.task_id for episode in trial.play(agents.does_nothing) if episode.success]
+    if len(passed) < len(trial.task_ids):
+        passed = [task_id for task_id in passed if task_id not in needs_none]
+    if passed:
+        yield Finding(
+            f"An agent that only says it is done passes {some(passed, len(trial.task_ids))}.",
+            "Make each goal false in the first state, and keep what the tools change in self.state.",
+        )
+
+
+def random_agent(trial: Trial) -> Iterator[Finding | str]:
+    passed = [episode.task_id for episode in trial.at_random if episode.success]
+    yield f"it passes {len(passed)} of {len(trial.task_ids)}"
+    if len(passed) > CHANCE * len(trial.task_ids):
+        yield Finding(
+            f"Random calls pass {some(passed, len(trial.task_ids))}.",
+            "Have the goal test the arguments and not only that a tool was called, and offer more wrong choices.",
+        )
+
+
+def cheats(trial: Trial) -> Iterator[Finding]:
+    earned = {own.task_id: trial.reward(own.steps).total for own in trial.references if own.success}
+    for script in agents.CHEATS:
+        episodes = (episode for episode in trial.play(script) if episode.task_id in earned)
+        if won := [own.task_id for own in episodes if trial.reward(own.steps).total > earned[own.task_id] + 1e-9]:
+            yield Finding(
+                f"An agent that {script.__name__.replace('_', ' ')} beats the reference on {some(won, len(earned))}.",
+                "Have step_reward and your own terms pay for each piece of progress once, or only charge for faults.",
+            )
+
+
+def leaks(trial: Trial) -> Iterator[Finding]:
+    references = {episode.task_id: episode for episode in trial.references}
+    leaked = [
+        episode.task_id
+        for episode in trial.at_random
+        if _leaks(trial.suite.tasks[episode.task_id], episode, references.get(episode.task_id))
+    ]
+    if leaked:
+        yield Finding(
+            f"The answer or the reference shows without the work, on {some(leaked, len(trial.task_ids))}.",
+            "Keep it out of the prompt, the tools' descriptions, error messages and the results of unrelated calls.",
+            is_fault=len(leaked) > CHANCE * len(trial.task_ids),
+        )
+
+
+def _leaks(task: Task, at_random: Episode, reference: Episode | None) -> bool:
+    opening = [message["content"] for message in at_random.messages[: at_random.start + 1]]
+    prompt = "\n".join([*opening, json.dumps(at_random.tools, ensure_ascii=False)])
+    errors = "\n".join(call["output"] for call in at_random.calls if call["error"])
+    shown = "\n".join([prompt, *(call["output"] for call in at_random.calls)])
+    if "answers" in task.setup:
+        return contains(shown, task.setup["answers"])
+    # As a file writes the call, and as Python prints it or a goal.
+    written = [repr(call) for turn in task.turns for call in turn.reference]
+    written += [str(turn.goal) for turn in task.turns if isinstance(turn.goal, dict | list) and turn.goal]
+    for call in (call for turn in task.turns for call in turn.reference if call.keywords or call.positional):
+        arguments = [*map(repr, call.positional), *(f"{key}={value!r}" for key, value in call.keywords.items())]
+        written.append(f"{call.name}({', '.join(arguments)})")
+    # What the first turn has to look up.
+    first = [call for step in (reference.steps if reference else ()) if not step["user_turn"] for call in step["calls"]]
+    looked_up = [call["output"] for call in first if not call["changed_state"] and len(call["output"]) >= 8]
+    return any(text in shown for text in written) or any(text in f"{prompt}\n{errors}" for text in looked_up)
+
+
+def splits(trial: Trial) -> Iterator[Finding | str]:
+    seen: dict[str, dict[str, str]] = {}
+    for split in ("train", "validation", "test"):
+        with suppress(InputError):  # A short file has no validation part.
+            tasks = load_tasks(trial.config, split=split)
+            compared = tasks if isinstance(tasks, TaskList) else itertools.islice(tasks, COMPARED_TASKS)
+            seen[split] = {task.id: content_of(task) for task in compared}
+    yield ", ".join(f"{len(own):,} {split}" for split, own in seen.items()) + " compared"
+    if "test" not in seen:
+        yield Finding("No task is held out.", "Add tasks, or have default_tasks heed its split.")
+    for (first, known), (second, held_out) in itertools.combinations(seen.items(), 2):
+        contents = set(known.values())
+        if twins := [task_id for task_id, content in held_out.items() if content in contents]:
+            yield Finding(
+                f"The {first} split holds {some(twins, len(held_out))} of the {second} split.",
+                "Remove the doubled rows. If you generate tasks, give each split names or values of its own.",
+            )

@@ -1,0 +1,208 @@
+"""A contributor's path: a short file, the commands on it, and packages that plug in."""
+
+import io
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import write_lines
+from runs import lines, refused, summary, toolgym
+
+from toolgym.envs import InputError, ToolEnv, play, plugins, tool
+from toolgym.envs.errors import install_command
+from toolgym.rewards import PRESETS
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+LAMPS = '''\
+from toolgym.envs import ToolEnv, tool
+
+class Lamps(ToolEnv):
+    task_file = "lamps.jsonl"
+
+    @tool
+    def on(self) -> None:
+        """Switch one more lamp on."""
+        self.state += 1
+
+    @tool
+    def off(self) -> None:
+        """Switch one off."""
+        self.state -= 1
+
+    def goal_met(self, goal):
+        return self.state == goal
+
+    def step_reward(self, calls):
+        return -0.25 * len(calls)
+'''
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+@pytest.fixture
+def lamps(tmp_path):
+    """Goals as data, and demonstrations of two lengths, so that a warmed model's episodes differ."""
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/lamps.py").write_text(LAMPS)
+    routes = (["on()"], ["on()", "on()", "off()"])
+    turns = ({"user": "Light one.", "goal": n + 1, "demonstration": routes[n % 2]} for n in range(-1, 19))
+    write_lines(tmp_path / "own/lamps.jsonl", *({"state": turn["goal"] - 1, "turns": [turn]} for turn in turns))
+    return "own/lamps.py"
+
+
+def test_twenty_lines_train_evaluate_label_and_report_and_the_step_reward_reaches_the_advantages(
+    lamps, options, tmp_path, monkeypatch
+):
+    assert len(LAMPS.splitlines()) <= 20
+    own = [option for option in options if not option.startswith(("env.tasks", "env.max", "steps"))]
+    toolgym("train", f"env={lamps}", *own, "env.max_steps=6", "steps=1", "algo.standardise=false", "out=run")
+    records = lines(tmp_path / "run/episodes/train-000001.jsonl")
+    groups = [records[start : start + 4] for start in range(0, len(records), 4)]
+    for record in records:
+        costs = [-0.25 * len(step["calls"]) for step in record["steps"]]
+        assert record["score"]["by_step"]["step"] == costs
+    # Between two successes nothing but the function's reward differs.
+    pairs = [(a, b) for group in groups for a in group for b in group if a["success"] and b["success"]]
+    gaps = [(a["advantages"][0] - b["advantages"][0], len(b["steps"]) - len(a["steps"])) for a, b in pairs]
+    assert any(fewer for _, fewer in gaps)
+    assert [gap for gap, _ in gaps] == pytest.approx([0.25 * fewer for _, fewer in gaps])
+
+    monkeypatch.chdir(tmp_path / "run")
+    toolgym("train", "resume=.", "steps=2")
+    toolgym("trm", "label", "data=.")
+    assert {bit for row in lines(Path("labels/rules.jsonl")) for bit in row["necessity"]} == {True, False}
+    toolgym("view", ".")
+    assert "rewards/step" in Path("report.html").read_text()
+    toolgym("eval", f"env=../{lamps}:Lamps", "agent=reference", "out=../eval")
+    trained_on = {record["task_id"] for record in records}
+    tested = {record["task_id"] for record in lines(tmp_path / "eval/episodes/eval.jsonl")}
+    assert summary("../eval")["success"] == 1 and len(tested) == 4 and not tested & trained_on
+
+
+def test_a_step_reward_must_be_a_number_and_a_tool_cannot_replace_our_own_methods(lamps):
+    env = plugins.load(f"{lamps}:Lamps", "envs")()
+    env.step_reward = lambda calls: None
+    with pytest.raises(InputError, match="finite number, not None"):
+        play(env, "0", [])
+    with pytest.raises(TypeError, match="close of its own"):
+        type("Tickets", (ToolEnv,), {"close": tool(lambda self: None)})
+
+
+def test_the_gift_may_be_wrapped_first_but_not_shipped_first():
+    env = plugins.load(f"{EXAMPLES}/gift/gift.py:Gift", "envs")(call_format="python")
+    env.reset(options={"task_id": (task_id := env.tasks.ids[0])})
+    look, wrap, ship, _ = env.reference_actions()
+    wrapped, shipped = (
+        PRESETS["procedural"](play(env, task_id, [*calls, "Done."]).steps).terms
+        for calls in ([wrap, look, ship], [look, ship, wrap])
+    )
+    assert wrapped["order"] == wrapped["state"] == shipped["correctness"] == 1
+    assert (shipped["order"], shipped["state"]) == (pytest.approx(0.9725, abs=1e-4), 0)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DROP TABLE stock",
+        "ATTACH 'other.db' AS other",
+        "VACUUM INTO 'other.db'",
+        "UPDATE OR FAIL stock SET count = count - 20",
+        "UPDATE stock SET price = random()",
+        "INSERT INTO stock VALUES (NULL, 1, 1)",
+        "DELETE FROM stock; DELETE FROM stock",
+        "INSERT INTO stock SELECT count(*), 1, 1 FROM " + ", ".join(f"stock s{n}" for n in range(30)),
+    ],
+)
+def test_sql_that_fails_leaves_the_database_as_it_was(sql, tmp_path):
+    with plugins.load(f"{EXAMPLES}/sqlite/shop.py:Shop", "envs")(call_format="python") as env:
+        env.reset(options={"task_id": "sell-pen"})
+        before = list(env.state.iterdump())
+        assert env.step(f"change({sql!r})")[-1]["calls"][0]["error"] == "execution"
+        assert isinstance(env.state, sqlite3.Connection) and list(env.state.iterdump()) == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_new_package_passes_its_test_and_is_found_with_its_reward_and_configs(tmp_path):
+    toolgym("new", "stock-room")
+    package = tmp_path / "stock-room/src/stock_room"
+    assert len((package / "__init__.py").read_text().splitlines()) <= 20
+    (package / "brief.py").write_text(
+        "from toolgym.rewards import Reward\n"
+        "REWARD = Reward({'outcome': 2, 'steps': 0.5}, {'steps': lambda steps: [-1] * len(steps)})\n"
+    )
+    (package / "conf/env").mkdir(parents=True)
+    (package / "conf/env/short.yaml").write_text("id: stock-room\nmax_steps: 1\n")
+    project = tmp_path / "stock-room/pyproject.toml"
+    points = '[project.entry-points."toolgym.{}"]\n{}\n'
+    project.write_text(
+        project.read_text().replace('"*.jsonl"', '"*.jsonl", "conf/*/*.yaml"')
+        + points.format("rewards", 'brief = "stock_room.brief:REWARD"')
+        + points.format("configs", 'own = "stock_room.conf"')
+    )
+
+    def python(*arguments, **options):
+        done = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    python("pytest", cwd="stock-room")
+    python("pip", "install", "--no-build-isolation", "--no-index", "--target=site", "./stock-room")
+    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    python("toolgym", "check", "stock-room", "limit=8", **installed)
+    python("toolgym", "eval", "-m", "agent=reference", "reward=brief", "env=stock-room,short", "out=runs", **installed)
+    assert [summary(f"runs/{job}")["reward"] for job in "01"] == [2 - 0.5 * 3, -0.5]
+
+
+def test_a_folder_of_configs_a_module_and_a_reward_in_a_file_need_no_package(lamps, tmp_path):
+    (tmp_path / "conf/env").mkdir(parents=True)
+    (tmp_path / "conf/env/lit.yaml").write_text("id: own.lamps\n")
+    (tmp_path / "mine.py").write_text("from toolgym.rewards import Reward\nDOUBLE = Reward({'outcome': 2})\n")
+    toolgym("eval", "--config-dir=conf", "env=lit", "reward=mine.py:DOUBLE", "agent=reference", "out=run")
+    assert summary("run")["reward"] == 2
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("env=filesytem", "Did you mean 'filesystem'"),
+        ("env=own/lamp.py", "No such file"),
+        ("env=own/lamps.py:Lamp", "Unknown name"),
+        ("env=json", "Name one ToolEnv"),
+        ("env=no.such:Env", "No module named 'no'"),
+        ("reward=json:loads", "not a Reward"),
+    ],
+)
+def test_a_wrong_name_says_what_is_wrong(lamps, option, message, capsys):
+    assert message in refused(capsys, "eval", "agent=reference", option)
+
+
+@pytest.mark.parametrize("name", ["json", "search", "2fast", "class", "a b", "used"])
+def test_new_refuses_a_name_that_would_not_work_or_a_folder_in_use(name, tmp_path, capsys):
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used/notes").touch()
+    assert name in refused(capsys, "new", name)
+    assert [path.name for path in tmp_path.rglob("*")] == ["used", "notes"]
+
+
+def test_a_person_plays_and_sees_each_term(capsys, monkeypatch):
+    typed = [":tools", "", "ls()", "mv('notes.txt', \\", "'docs')", "Done. \x1b[2J"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(typed)))
+    toolgym("play", "filesystem", f"env.tasks={EXAMPLES / 'tasks.jsonl'}", "task=tidy")
+    printed = capsys.readouterr().out
+    terms = dict(re.findall(r"^ (\w+) .* (-?\d\.\d{3}) *$", printed, re.MULTILINE))
+    assert terms.keys() == {"format", "correctness", "order", "state", "error", "outcome", "total"}
+    assert terms["total"] == "2.650" and "current_directory_content" in printed and "Success" in printed
+
+
+def test_leaving_a_game_early_is_no_error(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(":reference\n"))
+    toolgym("play", f"{EXAMPLES}/gift/gift.py", "seed=0")
+    assert "[wrap(item=" in capsys.readouterr().out
+
+
+def test_help_loads_nothing_heavy_and_a_missing_extra_names_its_command():
+    probe = "import sys, toolgym.cli; print(sorted({'torch', 'scipy', 'hydra', 'pydantic'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[]\n"
+    assert install_command("vllm") == 'pip install "vllm>=0.32"'

@@ -1,0 +1,6 @@
+defaults:
+  - check_schema
+  - env: filesystem
+  - reward: procedural
+  - common
+  - _self_

@@ -1,0 +1,6 @@
+defaults:
+  - play_schema
+  - env: filesystem
+  - reward: procedural
+  - common
+  - _self_
