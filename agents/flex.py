@@ -24,7 +24,9 @@ LEAST_HEAD_WIDTH = 16
 @functools.cache
 def _kernel() -> Callable[..., Any]:
     """Each size, type and mode of gradients compiles anew, which is more often than torch allows by default."""
-    return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(flex_attention, dynamic=False, fullgraph=True))
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    patched: Callable[..., Any] = torch._dynamo.config.patch(recompile_limit=256)(compiled)
+    return patched
 
 
 class FlexPlan:

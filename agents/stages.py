@@ -87,4 +87,4 @@ class Trunk:
             for own, shared in zip(both, self._shared[layer], strict=True):
                 pairs.append((own, torch.zeros_like(own) if shared.grad is None else shared.grad.to(own.dtype)))
         if wanted := [pair for pair in pairs if pair[0].requires_grad]:
-            torch.autograd.backward(*zip(*wanted, strict=True))
+            torch.autograd.backward([own for own, _ in wanted], [gradient for _, gradient in wanted])

@@ -52,6 +52,7 @@ def main() -> None:
         traces = episodes(*size)
         found[name] = {
             "unique_tokens": work_of(traces).tokens,
+            "attended_pairs": work_of(traces).pairs,
             "operations": work_of(traces).operations(policy.model, passes=3, backward_passes=1),
             "sampling_seconds": time_sampling(policy, traces, hardware.concurrency),
             "update_seconds": time_update(learner, reference, traces),

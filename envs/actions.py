@@ -46,4 +46,5 @@ def _read_message(message: Message, call_format: CallFormat) -> Reply:
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("tool_calls must be a list of objects")
     calls = [json_call(entry.get("function", entry)) for entry in entries]
-    return Reply(text.strip(), calls, [entry.get("id") for entry in entries])
+    ids = (entry.get("id") for entry in entries)
+    return Reply(text.strip(), calls, [own if isinstance(own, str | int) else None for own in ids])

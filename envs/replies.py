@@ -17,7 +17,7 @@ class Reply:
 
     text: str = ""  # What it says to the user, without reasoning.
     calls: list[Call] = field(default_factory=list)
-    ids: list[str | None] = field(default_factory=list)  # The ids of structured calls.
+    ids: list[str | int | None] = field(default_factory=list)  # The ids of structured calls.
     tidy: bool = True  # False if reasoning is left open, or the message runs on past its calls.
     overrun: int | None = None  # Where the message should have ended, if it ran on.
 

@@ -41,7 +41,8 @@ def load_tasks(config: EnvOptions, **changes: Any) -> TaskSet:
 
 def has_task_file(config: EnvOptions) -> bool:
     with make_env(config) as env:
-        return bool(env.task_file)
+        file = env.task_file
+    return bool(file)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """Malformed actions, limits and long runs. `make test-full` runs them at full size, and prints their figures."""
 
 import copy
+import gc
 import json
 import os
 import random
+import sys
 import time
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 from helpers import filesystem, task
 from runs import toolgym
@@ -140,13 +143,18 @@ def test_actions_past_a_limit_are_refused_and_those_at_it_are_run(call_format):
 def test_memory_stays_flat_over_a_long_run(options, trained_run, tmp_path, monkeypatch):
     def measured(*arguments):
         resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
+        gc.collect()
+        objects.append(sys.getallocatedblocks())
         return update(*arguments)
 
-    resident, update, steps = [], policy_update.update, 400 if IS_FULL else 12
+    resident, objects, update, steps = [], [], policy_update.update, 400 if IS_FULL else 8
     monkeypatch.setattr(policy_update, "update", measured)
     start = [f"model={trained_run / 'reference'}", "warmup.episodes=0", "algo.lr=1e-5", "algo.groups_per_update=25"]
-    sizes = [f"steps={steps}", "algo.tasks_per_step=25", "algo.group_size=10", "save_every=4"]
+    sizes = [f"steps={steps}", "algo.tasks_per_step=25", "algo.group_size=10", f"save_every={steps // 4}"]
     toolgym("train", *options, *start, *sizes, f"out={tmp_path}")
-    early, late = max(resident[: max(6, steps // 10)]), max(resident)
-    print(f"{250 * steps} episodes: at most {early:.0f} MB at first, and {late:.0f} MB in all")
-    assert late < early + 30
+    quarter = steps // 4
+    print(f"{250 * steps} episodes. The most MB in each quarter:", np.reshape(resident, (4, -1)).max(1).round())
+    # One episode is hundreds of objects.
+    assert objects[-1] - objects[quarter] < 10_000
+    # The allocator takes some dozens of steps to settle.
+    assert not IS_FULL or max(resident) < 1.1 * max(resident[:quarter])
