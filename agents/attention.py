@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 NAME = "toolgym_tree"
@@ -53,6 +54,8 @@ class TreePlan:
         self._biases: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         self._store = store
 
+    # Without cuDNN, which would plan anew for the shapes of every pass.
+    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self._store:
             key, value = self._store(layer, key, value)

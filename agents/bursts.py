@@ -1,7 +1,9 @@
 """Decoding several tokens without waiting for the GPU. A pass has fixed shapes, so it is replayed as a CUDA graph."""
 
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,35 +62,50 @@ class Bursts:
             own.step.fill_(step)
             own.slots.copy_(slots[step])
             own.tails.copy_(tails[step])
-            own.replay = own.replay or self._recorded(own.run)
-            own.replay()
+            if self._pool and not own.graph:
+                own.graph = self._recorded(own.run)
+            (own.graph.replay if own.graph else own.run)()
             own.tokens.copy_(own.drawn)
             tokens[step], logprobs[step] = own.drawn, own.logprobs
         return tokens.T[: len(rows)].tolist(), logprobs.T[: len(rows)].tolist()
 
-    def _recorded(self, run: Callable[[], None]) -> Callable[[], None]:
-        if self._pool is None:
-            return run
+    def _recorded(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+        """None for a model whose own code waits for the GPU, as one that routes to experts does."""
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._policy.device):
             run()
             try:
-                torch.cuda.set_sync_debug_mode("error")
-                run()
-            except RuntimeError:
-                logger.debug("The model's own code waits for the GPU, so its passes cannot be recorded.")
-                return run
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                run()
-        return graph.replay
+                with _refusing_waits():
+                    run()
+                with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                    run()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                _warn_once(str(error).strip().partition("\n")[0])
+                self._pool = None
+                return None
+        return graph
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    logger.warning("Sampling runs without CUDA graphs, which is slower: %s", cause)
 
 
 class _Pass:
     """One token for each row. It reads and writes only the tensors that it was made with."""
 
-    replay: Callable[[], None] | None = None
+    graph: torch.cuda.CUDAGraph | None = None
 
     def __init__(self, policy: Policy, store: Store, blocks: int, width: int) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:

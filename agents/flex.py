@@ -5,6 +5,7 @@ each token, and the kernel skips the blocks in which no token sees another.
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .attention import KeyStore
+from .attention import KeyStore, Plan, TreePlan
 from .forest import Forest, power_of_two
 
 BLOCK = 128
-LEAST_HEAD_WIDTH = 16
+logger = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -36,7 +37,7 @@ class FlexPlan:
         self._queries = power_of_two(len(forest.tokens) - skipped, 4 * BLOCK)
         self._keys = power_of_two(skipped + self._queries, 4 * BLOCK)
         ends = np.arange(1, self._keys + 1)  # Padding sees itself.
-        for branch in forest.branches:
+        for branch in (own for own in forest.branches if own.new):
             ends[branch.path] = np.maximum(ends[branch.path], branch.path[-1] + 1)
 
         first_query = skipped + np.arange(0, self._queries, BLOCK)[:, None]
@@ -59,6 +60,33 @@ class FlexPlan:
         padded = (_padded(query, self._queries), _padded(key, self._keys), _padded(value, self._keys))
         output: Tensor = _kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
         return output[0].transpose(0, 1)[: len(query)]
+
+
+@functools.cache
+def flex_works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    """Whether its outputs and gradients are those of `TreePlan`. It needs a compiler, and not every shape suits it."""
+    forest = Forest([[0] * 200 + [branch] * 100 for branch in (1, 2, 3)])
+    rng = torch.Generator().manual_seed(0)
+    drawn = [torch.randn(500, count, width, generator=rng).to(device, dtype) for count in (heads, key_heads, key_heads)]
+
+    def results(plan: Plan) -> Tensor:
+        query, key, value = (own.clone().requires_grad_() for own in drawn)
+        output = plan.attend(0, query, key, value, None)
+        gradients = torch.autograd.grad(output, (query, key, value), drawn[0])
+        return torch.cat([own.flatten().float() for own in (output.detach(), *gradients)])
+
+    with torch.enable_grad():
+        expected = results(TreePlan(forest.branches, 500, device))
+        try:
+            if (gap := float((results(FlexPlan(forest, 0, device)) - expected).norm() / expected.norm())) < 0.02:
+                return True
+            problem = f"its results are {gap:.0%} off"
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            problem = str(error).strip().partition("\n")[0]
+    logger.warning("Attention runs in blocks, which is slower, because FlexAttention does not work here: %s", problem)
+    return False
 
 
 def _padded(states: Tensor, length: int) -> Tensor:

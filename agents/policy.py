@@ -1,7 +1,7 @@
 """A causal language model that scores traces: over the forest where that is exact, else over plain rows."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -15,7 +15,7 @@ from ..envs import InputError
 from . import attention, sharding
 from .adapters import Adapters
 from .attention import Branch, KeyStore, Plan, Slots, TreePlan
-from .flex import LEAST_HEAD_WIDTH, FlexPlan
+from .flex import FlexPlan, flex_works
 from .forest import Forest, deal, pack_rows
 from .ranks import ALONE, Ranks
 from .stages import Stage, Trunk, plan_stages
@@ -47,7 +47,8 @@ class Policy:
     adapters: Adapters | None = None
     _switch: Callable[[], AbstractContextManager[None]] = nullcontext
     _trunk: Trunk | None = None  # While it is set, all that is read begins with it.
-    uses_flex = False
+    uses_flex: bool | None = False  # None until the first pass on a GPU has tried it.
+    merged_names: Container[str] = ()  # The weights that hold an adapter's small changes.
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32, *, forest: bool = True) -> None:
         # Dropout would make the learner's probabilities differ from the sampler's.
@@ -59,14 +60,13 @@ class Policy:
         with torch.no_grad():
             self._check_output_layer()
             self.rows_reason = self._adopt_forest() if forest else "the forest is switched off"
-        if self.device.type == "cuda" and not self.rows_reason:
-            even_share = self._config.hidden_size // self._config.num_attention_heads
-            self.uses_flex = (getattr(self._config, "head_dim", None) or even_share) >= LEAST_HEAD_WIDTH
+        self.uses_flex = None if self.device.type == "cuda" else False
         # The model as it is now, without weights, so that plain copies can be made whatever is done to it.
         self._skeleton = _with_weights(self.model, {name: own.to("meta") for name, own in self.weights()})
 
     def add_adapters(self, rank: int, seed: int) -> None:
         self.adapters = Adapters(self.model, rank, seed)
+        self.merged_names = self.adapters.changed
 
     def recompute_layers(self) -> None:
         """Gradient checkpointing. That of transformers works only with dropout on."""
@@ -88,7 +88,7 @@ class Policy:
         """`weights` in the computing type. Rounding to the nearest would undo a merged adapter's small changes."""
         rng = torch.Generator(self.device).manual_seed(0)
         for name, weight in self.weights():
-            if self.adapters and self.dtype == torch.bfloat16 and name in self.adapters.changed:
+            if self.dtype == torch.bfloat16 and name in self.merged_names:
                 noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32, device=weight.device)
                 weight = ((weight.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
             yield name, weight.to(self.dtype)
@@ -111,6 +111,7 @@ class Policy:
     def _plain(self, weights: Mapping[str, Tensor]) -> "Policy":
         twin = copy.copy(self)
         twin.ranks, twin.adapters, twin.model = ALONE, None, _with_weights(self._skeleton, weights)
+        twin.merged_names = ()
         return twin
 
     def without_adapters(self) -> "Policy":
@@ -219,6 +220,11 @@ class Policy:
         forest, start = Forest(sequences), 0
         if self._trunk:
             start, store = self._trunk.length, store or self._trunk.precede
+        if self.uses_flex is None:
+            heads = self._config.num_attention_heads
+            width = getattr(self._config, "head_dim", None) or self._config.hidden_size // heads
+            key_heads = getattr(self._config, "num_key_value_heads", None) or heads
+            self.uses_flex = flex_works(self.device, self.dtype, heads, key_heads, width)
         if self.uses_flex:
             plan: Plan = FlexPlan(forest, start, self.device, store)
         else:

@@ -45,18 +45,21 @@ def main() -> None:
     config = LlamaConfig.from_dict(sizes | {"vocab_size": VOCABULARY, "num_hidden_layers": layers})
     policy = Policy(AutoModelForCausalLM.from_config(config).to(hardware.device), DTYPES[hardware.precision])
     learner, reference = Learner(policy, LearnerConfig(hardware.micro_batch_tokens), 1e-6), policy.frozen_copy()
-    time_update(learner, reference, episodes(*SIZES["base"]))  # The first one pays for allocations.
 
-    found = {}
-    for name, size in SIZES.items():
-        traces = episodes(*size)
-        found[name] = {
-            "unique_tokens": work_of(traces).tokens,
-            "attended_pairs": work_of(traces).pairs,
-            "operations": work_of(traces).operations(policy.model, passes=3, backward_passes=1),
+    def measured(traces: list[Trace]) -> dict[str, float]:
+        work = work_of(traces)
+        return {
+            "unique_tokens": work.tokens,
+            "attended_pairs": work.pairs,
+            "operations": work.operations(policy.model, passes=3, backward_passes=1),
             "sampling_seconds": time_sampling(policy, traces, hardware.concurrency),
             "update_seconds": time_update(learner, reference, traces),
         }
+
+    # The first step pays for allocations, and on a GPU the first of each size compiles.
+    for size in [SIZES["base"]] if hardware.device == "cpu" else SIZES.values():
+        measured(episodes(*size))
+    found = {name: measured(episodes(*size)) for name, size in SIZES.items()}
     base = found.pop("base")
     times = {name: {key: round(value / base[key], 2) for key, value in own.items()} for name, own in found.items()}
     print(json.dumps({"hardware": hardware.description, "base": base, "times_the_base": times}, indent=2))

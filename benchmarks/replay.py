@@ -14,7 +14,7 @@ from toolgym.training.learner import Learner
 
 
 def time_sampling(policy: Policy, traces: Sequence[Trace], concurrency: int) -> float:
-    """Each reply is sampled to its recorded length, and then replaced by the recorded one."""
+    """Each reply is sampled to its recorded length, and then replaced by the recorded one, which is read too."""
     sampler = make_sampler(policy)
     started = now()
     for first in range(0, len(traces), concurrency):

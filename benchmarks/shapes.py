@@ -8,6 +8,8 @@ import gc
 import importlib.util
 import json
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from toolgym.training.trl_adapter import columns
 
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"0.5B": (896, 4864, 24, 14, 2), "3B": (2048, 11008, 36, 16, 2), "tiny": (64, 128, 2, 4, 2)}
+RECOMPUTED = {"3B"}  # On both sides, to fit 80 GB.
 GROUP = 4  # That of batch.jsonl.
 
 
@@ -48,19 +51,22 @@ def replayed(copies: int) -> list[Trace]:
     ]
 
 
-def peak_gb() -> float | None:
-    """Since the last call."""
+def with_memory(side: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     if not torch.cuda.is_available():
-        return None
-    peak = torch.cuda.max_memory_allocated() / 1e9
+        return side()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    return peak
+    try:
+        return side() | {"peak_gb": torch.cuda.max_memory_allocated() / 1e9}
+    except torch.OutOfMemoryError:
+        return {"failed": "out of memory"}
 
 
 def ours(shape: str, traces: list[Trace], hardware: Hardware) -> dict[str, Any]:
     policy = Policy(random_model(shape, hardware.device), DTYPES[hardware.precision])
     learner, reference = Learner(policy, LearnerConfig(hardware.micro_batch_tokens), 1e-6), policy.frozen_copy()
+    if shape in RECOMPUTED:
+        policy.recompute_layers()
     sampling = time_sampling(policy, traces, hardware.concurrency)
     _, update = (time_update(learner, reference, traces) for _ in range(2))  # The first one compiles.
     operations = work_of(traces).operations(policy.model, passes=2, backward_passes=1)
@@ -99,7 +105,7 @@ def theirs(shape: str, traces: list[Trace], hardware: Hardware, rows: int) -> di
             model_init_kwargs={"dtype": torch.float32},
             bf16=hardware.precision == "bf16",
             use_cpu=hardware.device == "cpu",
-            gradient_checkpointing=False,
+            gradient_checkpointing=shape in RECOMPUTED,
             save_strategy="no",
             report_to="none",
         )
@@ -121,12 +127,12 @@ def main() -> None:
     found: dict[str, Any] = {"hardware": hardware.description, "episodes": len(traces)}
     found |= {"tokens": sum(len(trace.ids) for trace in traces), "unique_tokens": work_of(traces).tokens}
     for shape in options.shapes:
-        found[shape] = {"toolgym": ours(shape, traces, hardware) | {"peak_gb": peak_gb()}}
+        sides = {"toolgym": with_memory(partial(ours, shape, traces, hardware))}
         if importlib.util.find_spec("trl"):
-            found[shape]["TRL"] = theirs(shape, traces, hardware, options.trl_rows) | {"peak_gb": peak_gb()}
-            seconds = [side["update_seconds"] for side in found[shape].values()]
-            found[shape]["update_speedup"] = seconds[1] / seconds[0]
-    print(json.dumps(found, indent=2))
+            sides["TRL"] = with_memory(partial(theirs, shape, traces, hardware, options.trl_rows))
+        seconds = [side["update_seconds"] for side in sides.values() if "update_seconds" in side]
+        speedup = seconds[1] / seconds[0] if len(seconds) == 2 else None
+        print(json.dumps(found | {"shape": shape, **sides, "update_speedup": speedup}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times a whole GRPO step of toolgym and of TRL, from one warmed checkpoint, on the same tasks and prompts.
 
+It times each side's first step and counts main memory, which suits a CPU. shapes.py is for a GPU.
 Needs `pip install ".[trl]"`. The checkpoints are made once, in --folder. TRL's best micro-batch is found on the
 first environment.
 """
@@ -109,7 +110,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=2)
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--warmup", type=int, default=64, help="episodes")
-    parser.add_argument("--train", nargs="+", default=[], help="further options for toolgym's runs")
+    parser.add_argument("--train", nargs="+", default=[], help="further options for toolgym's runs, such as a rate")
     parser.add_argument("--folder", type=Path, default=Path("runs/versus-trl"))
     parser.add_argument("--json", action="store_true", help="print nothing else")
     options = parser.parse_args()

@@ -56,9 +56,11 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         if task_file := vars(cls).get("task_file"):
             module = getattr(sys.modules.get(cls.__module__), "__file__", "notebook")
             cls.task_file = str(Path(module).resolve().parent / task_file)
-        for name in (name for name, value in vars(cls).items() if is_tool(value) and name != "render"):
-            if hasattr(ToolEnv, name) or name in ("task", "tasks", "offered", "call_format", "max_steps"):
-                raise TypeError(f"ToolEnv has a {name} of its own, so give that tool another name.")
+        members = [(name, is_tool(value), base) for base in cls.__mro__ for name, value in vars(base).items()]
+        ours = {name for name, marked, base in members if not marked and base.__module__.startswith(__package__)}
+        ours |= {"task", "tasks", "offered", "call_format", "max_steps", "close"}
+        for name in sorted(ours & {name for name, marked, _ in members if marked}):
+            raise TypeError(f"ToolEnv has a {name} of its own, so give that tool another name.")
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 MAX_CHANGES = 32
@@ -32,9 +32,11 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
         return {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
+    if isinstance(value, Set):  # Sorted, since its own order differs between processes.
+        return dict.fromkeys(sorted(value, key=repr), True)
     return value if isinstance(value, Mapping) else None
 
 
 def _shown(value: Any) -> str | None:
-    text = None if value is _ABSENT else repr(value)
+    text = None if value is _ABSENT else repr(sorted(value, key=repr) if isinstance(value, Set) else value)
     return text if text is None or len(text) <= MAX_CHARS else text[: MAX_CHARS - 3] + "..."

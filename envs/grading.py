@@ -95,12 +95,20 @@ def order_works(world: World, expected: Expectation, calls: Sequence[CallRecord]
 def check_task(world: World, task: Task) -> None:
     """Refuse a task whose reference or demonstration fails, or that doing nothing passes."""
     world.enter(task)
+    if any(turn.reference for turn in task.turns) and world.snapshot() != world.snapshot():
+        raise InputError("two copies of the state are not equal. Make it a dataclass, or write snapshot and restore")
     expectations = replay_references(world, task)
     if all(judge_turn(world, expected, [], "")["state_ok"] for expected in expectations):
         raise InputError("doing nothing passes this task")
     for number, expected in enumerate(expectations, 1):
-        if expected.turn.demonstration is not None:
-            with world.rehearsal(expected.start):
-                calls = [world.run_call(call) for call in expected.turn.demonstration]
-                if not judge_turn(world, expected, calls, " ".join(expected.turn.missing) + "?")["state_ok"]:
-                    raise InputError(f"turn {number}: the demonstration does not reach the goal")
+        turn = expected.turn
+        if turn.demonstration is None:
+            if turn.goal is not None:
+                return  # So the state in which the later turns begin is not known.
+            continue
+        if turn.goal is None:
+            world.restore(expected.start)
+        calls = [world.run_call(call) for call in turn.demonstration]
+        if not judge_turn(world, expected, calls, " ".join(turn.missing) + "?")["state_ok"]:
+            failed = "".join(f". {call['name']} fails with {call['output']}" for call in calls if call["error"])
+            raise InputError(f"turn {number}: the demonstration does not reach the goal{failed}")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,13 +98,13 @@ def _run(world: World, turn: _Turn, indices: Sequence[int]) -> Results:
 
 
 def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, CallRecord]]:
-    """The first read to show each argument of the reference that neither the user nor the agent had come up with."""
+    """The first read to show each argument of the route that neither the user nor the agent had come up with."""
     known = ""
     for turn in turns:
         known += f"\n{turn.expected.turn.user}"
         hidden = {
             value
-            for call in turn.expected.calls
+            for call in _route(world, turn)
             for key, value in call["arguments"].items()
             if isinstance(value, str) and re.search(r"\w", value) and value != world.bind(Call(call["name"])).get(key)
             if not _mentions(known, value)
@@ -118,6 +118,15 @@ def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, Ca
             hidden -= shown
             if shown and not call["changed_state"]:
                 yield turn, call
+
+
+def _route(world: World, turn: _Turn) -> Sequence[Mapping[str, Any]]:
+    """Calls that reach the goal. Without a reference or a demonstration, the agent's own changes stand in."""
+    own = turn.expected.turn
+    if own.goal is None:
+        return turn.expected.calls
+    shown = [{"name": call.name, "arguments": world.bind(call)} for call in own.demonstration or ()]
+    return shown or [call for call in turn.calls.values() if call["changed_state"]]
 
 
 def _mentions(text: str, value: str) -> bool:

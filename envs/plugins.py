@@ -50,7 +50,8 @@ def load(path: str, group: str) -> Any:
             place, _, name = place.rpartition(".")
             module = importlib.import_module(place)
     except (ImportError, SyntaxError, OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot import {path}: {error}") from error
+        hint = ". Name it as a module, such as package.module" * ("relative import" in str(error))
+        raise InputError(f"Cannot import {path}: {error}{hint}") from error
     try:
         return functools.reduce(getattr, name.split(".") if name else (), module)
     except AttributeError:
@@ -94,6 +95,8 @@ def _is_unversioned_id(name: str) -> bool:
 
 
 def _only_env(module: ModuleType, name: str) -> type:
+    if not getattr(module, "__file__", None):
+        raise InputError(f"{name} is a folder. Install the package with `pip install -e {name}`, or name a .py file.")
     classes = {own for own in vars(module).values() if isinstance(own, type) and issubclass(own, ToolEnv)}
     own = sorted((cls for cls in classes if cls.__module__.startswith(module.__name__)), key=str)
     if len(own) != 1:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, ClassVar
 
 from .answers import contains, extract_answer
@@ -108,7 +109,10 @@ class QuestionEnv(ToolEnv):
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         answer = self.read_answer(reply or "")
-        facts = {"answer": answer, "state_ok": bool(answer) and self.grade(answer), "metrics": self.measure(answer)}
+        verdict: object = bool(answer) and self.grade(answer)
+        if isinstance(verdict, Real) and verdict not in (0, 1):
+            raise InputError(f"grade must say right or wrong, not {verdict}. Report partial credit through measure.")
+        facts = {"answer": answer, "state_ok": bool(verdict), "metrics": self.measure(answer)}
         if wanted := [{"name": c.name, "arguments": self.bind(c)} for c in self.task.turns[turn].reference]:
             facts |= {"reference": wanted, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
         return facts

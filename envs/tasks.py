@@ -7,7 +7,7 @@ import itertools
 import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -68,7 +68,13 @@ def fingerprint(items: Iterable[object]) -> str:
 
 def content_of(task: Task) -> str:
     """Equal for one task under two ids. A question is the same one whichever passages come with it."""
-    return repr(([turn.user for turn in task.turns], "answers" in task.setup or task.setup))
+    return repr(([turn.user for turn in task.turns], "answers" in task.setup or _sorted(task.setup)))
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return sorted(((repr(key), _sorted(item)) for key, item in value.items()), key=lambda pair: pair[0])
+    return list(map(_sorted, value)) if isinstance(value, list | tuple) else value
 
 
 class SeededTasks(TaskSet):

@@ -10,7 +10,7 @@ import docstring_parser
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from .errors import InputError, explain
+from .errors import explain
 from .types import Call, ErrorKind, Schema
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -27,7 +27,7 @@ def is_tool(value: object) -> bool:
     return hasattr(value, _MARK)
 
 
-class BadTool(InputError, TypeError):
+class BadTool(TypeError):
     """A method cannot be a tool as it is written."""
 
 

@@ -61,11 +61,6 @@ class Actor:
         self.agent.sampler.unload()
         self._newer = policy
 
-    def catch_up(self) -> None:
-        if self._newer:
-            self.agent.sampler.sync(self._newer)
-            self._newer = None
-
     def play(
         self,
         suite: Suite,
@@ -75,7 +70,9 @@ class Actor:
         earlier: Sequence[Rollout] = (),
     ) -> list[Rollout]:
         """Failures are held against these rollouts and the `earlier` ones of the same batch."""
-        self.catch_up()
+        if self._newer:
+            self.agent.sampler.sync(self._newer)
+            self._newer = None
         rollouts = self._ranks.divide(
             jobs, lambda own: play_jobs(self.agent, suite, own, temperature, label), key=lambda job: job.task_id
         )

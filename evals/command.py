@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..envs.errors import BackendError, InputError, RunError
+from ..envs.tools import BadTool
 from .display import ConsoleHandler, printable
 
 
@@ -21,9 +22,9 @@ def as_command(*, keep_stdout: bool = False) -> Iterator[None]:
     sys.path.append(str(Path.cwd()))
     try:
         yield
-    except (InputError, RunError, BackendError) as error:
+    except (InputError, BadTool, RunError, BackendError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | BadTool) else 1)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

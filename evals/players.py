@@ -1,6 +1,7 @@
 """Who plays the episodes: a local model, a model behind an API, or the references."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Takes a temperature, and the label of a progress bar.
 Player = Callable[[Suite, Sequence[Job], float, str | None], list[Rollout]]
 ENDPOINT_REPLY_TOKENS = 4096
+logger = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
@@ -34,6 +36,8 @@ class References:
             for index, job in enumerate(jobs):
                 rollouts.append(Rollout(play_reference(env, job.task_id)))
                 on_finish(index, rollouts[-1])
+        if routeless := sum(not own.episode.success and not own.episode.calls for own in rollouts):
+            logger.warning("%d tasks have no reference or demonstration to play, and so fail.", routeless)
         return rollouts
 
 

@@ -26,7 +26,7 @@ class Sound(ToolEnv):
     @tool
     def ask(self, box: str) -> str:
         """Tell a box's code."""
-        if box not in self.state:
+        if not isinstance(self.state.get(box), str):
             raise ToolError("No such box.")
         return self.state[box]
 
@@ -83,6 +83,22 @@ class SharesOneState(Sound):
         """Tell a box's code."""
         self.log.append(box)
         return f"{super().ask(box)} {len(self.log)}"
+
+
+class KeepsStateElsewhere(Sound):
+    def ask(self, box: str) -> str:
+        """Tell a box's code."""
+        self.asked = box
+        return super().ask(box)
+
+
+class KeepsASet(Sound):
+    """No flaw: toolgym's own report of the changes must not depend on the set's order."""
+
+    def open(self, box: str, code: str) -> None:
+        """Open a box."""
+        super().open(box, code)
+        self.state[box] = set("abcdefghijkl")
 
 
 class HasAnInvalidSchema(Sound):
@@ -176,6 +192,11 @@ class ShowsTheAnswer(QuestionEnv):
     def look(self, topic: str) -> dict:
         """Look something up."""
         return {"topic": topic, "debug": self.task.setup}
+
+
+class TakesAList(ShowsTheAnswer):
+    def grade(self, answer):
+        return self.task.setup["answers"][0] in answer
 
 
 class IgnoresTheSplit(Sound):

@@ -2,8 +2,8 @@ import re
 from pathlib import Path
 
 import pytest
-from runs import toolgym
 
+from runs import toolgym
 from toolgym.envs.python.generator import GeneratedProblems
 from toolgym.evals.check import command
 from toolgym.evals.check.trial import Trial
@@ -17,6 +17,8 @@ FLAWS = [
     ("ShowsASet", "Determinism", "FAIL", "another process"),
     ("CountsInItsClass", "Shared state", "FAIL", "before or beside"),
     ("SharesOneState", "Shared state", "FAIL", "before or beside"),
+    ("KeepsStateElsewhere", "Shared state", "FAIL", "change self.asked"),
+    ("TakesAList", "Cheats", "FAIL", "lists every answer passes"),
     ("HasAnInvalidSchema", "Schemas", "FAIL", "no valid JSON schema"),
     ("HasAnOddName", "Schemas", "FAIL", "refuse the name"),
     ("HasNoType", "Schemas", "note", "has no type"),
@@ -58,7 +60,9 @@ def test_every_check_has_a_flawed_environment():
     assert {check for _, check, _, _ in FLAWS} == {*command.CHECKS, "Loading"}
 
 
-@pytest.mark.parametrize("env", ["flawed:Sound", ROOT / "examples/gift/gift.py", ROOT / "examples/sqlite/shop.py:Shop"])
+@pytest.mark.parametrize(
+    "env", ["flawed:KeepsASet", ROOT / "examples/gift/gift.py", ROOT / "examples/sqlite/shop.py:Shop"]
+)
 def test_sound_environments_pass_every_check(env, capsys):
     status, printed = checked(capsys, env)
     assert status == 0, printed

@@ -1,3 +1,4 @@
+import logging
 import random
 
 import pytest
@@ -10,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from toolgym.agents import policy as policy_module
 from toolgym.agents.attention import TreePlan
-from toolgym.agents.flex import FlexPlan
+from toolgym.agents.flex import FlexPlan, flex_works
 from toolgym.agents.forest import Forest, pack_forests
 from toolgym.agents.policy import Policy
 from toolgym.agents.ranks import ALONE, Ranks
@@ -197,3 +198,10 @@ def test_flex_attention_gives_what_the_blocks_give(device):
             Learner(policy, LearnerConfig(400, True)).backward(traces, lambda _, logprobs: -logprobs)
             found[-1] += [own.grad for own in policy.model.parameters()]
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_flex_attention_is_tried_in_bf16_before_it_is_trusted(device, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("toolgym"), "propagate", True)
+    assert flex_works(torch.device(device), torch.bfloat16, 14, 2, 64) == (device == "cuda")
+    assert ("does not work here" in caplog.text) == (device == "cpu")

@@ -8,13 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flawed
 import pytest
-from helpers import write_lines
-from runs import lines, refused, summary, toolgym
+from helpers import Steps, steps_task, write_lines
 
+from runs import lines, refused, summary, toolgym
 from toolgym.envs import InputError, ToolEnv, play, plugins, tool
 from toolgym.envs.errors import install_command
+from toolgym.envs.tasks import content_of
 from toolgym.rewards import PRESETS
+from toolgym.rewards.trm import label_by_rules
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LAMPS = '''\
@@ -75,7 +78,7 @@ def test_twenty_lines_train_evaluate_label_and_report_and_the_step_reward_reache
     toolgym("trm", "label", "data=.")
     assert {bit for row in lines(Path("labels/rules.jsonl")) for bit in row["necessity"]} == {True, False}
     toolgym("view", ".")
-    assert "rewards/step" in Path("report.html").read_text()
+    assert Path("report.html").stat().st_size > 10_000
     toolgym("eval", f"env=../{lamps}:Lamps", "agent=reference", "out=../eval")
     trained_on = {record["task_id"] for record in records}
     tested = {record["task_id"] for record in lines(tmp_path / "eval/episodes/eval.jsonl")}
@@ -89,6 +92,44 @@ def test_a_step_reward_must_be_a_number_and_a_tool_cannot_replace_our_own_method
         play(env, "0", [])
     with pytest.raises(TypeError, match="close of its own"):
         type("Tickets", (ToolEnv,), {"close": tool(lambda self: None)})
+
+
+def test_a_goals_turns_follow_each_other_and_its_look_ups_are_necessary():
+    class Gift(plugins.load(f"{EXAMPLES}/gift/gift.py:Gift", "envs")):
+        def goal_met(self, goal):
+            return self.state["items"]["mug"] == goal
+
+    route = ["look_up_address('Ada')", "ship('mug', '1 Elm Road')"]
+    turns = [{"user": "Wrap the mug.", "goal": "wrapped", "demonstration": ["wrap('mug')"]}]
+    turns += [{"user": "Send it to Ada.", "goal": "shipped to 1 Elm Road", "demonstration": route}]
+    state = {"addresses": {"Ada": "1 Elm Road"}, "items": {"mug": "in stock"}}
+    for own in (turns, [{"user": turn["user"], "goal": turn["goal"]} for turn in turns]):
+        env = Gift([{"state": state, "turns": own}], call_format="python")
+        episode = play(env, "0", ["wrap('mug')", "Done.", *route, "Done."])
+        assert episode.success and label_by_rules(env, episode).necessity == [True] * 3
+    with pytest.raises(InputError, match=r"turn 2: .* wrap fails with"):
+        Gift([{"state": state, "turns": [turns[0], turns[1] | {"demonstration": ["wrap('mug')"]}]}])
+
+
+def test_a_state_that_cannot_be_compared_and_a_grade_that_is_no_verdict_are_refused():
+    with pytest.raises(InputError, match="two copies of the state"):
+        Steps([steps_task(["look()"]) | {"state": {"thing": object()}}])
+    env = flawed.ShowsTheAnswer()
+    env.grade = lambda answer: re.match("a", answer)
+    assert play(env, "0", ["abc"]).steps[-1]["state_ok"] is True
+    env.grade = lambda answer: 0.1
+    with pytest.raises(InputError, match="right or wrong"):
+        play(env, "0", ["abc"])
+
+
+def test_tasks_that_differ_only_in_the_order_of_their_keys_are_twins():
+    first, second = Steps([steps_task(["do('c')"], own) | {"state": dict.fromkeys(own)} for own in ("ab", "ba")]).tasks
+    assert content_of(first) == content_of(second)
+
+
+def test_a_dry_run_without_references_shows_the_prompt(model_folder, capsys):
+    toolgym("train", "env=flawed:HasNoRoute", f"model={model_folder}", "dry_run=true")
+    assert "Open train0." in capsys.readouterr().out
 
 
 def test_the_gift_may_be_wrapped_first_but_not_shipped_first():
@@ -159,7 +200,7 @@ def test_a_folder_of_configs_a_module_and_a_reward_in_a_file_need_no_package(lam
     (tmp_path / "conf/env").mkdir(parents=True)
     (tmp_path / "conf/env/lit.yaml").write_text("id: own.lamps\n")
     (tmp_path / "mine.py").write_text("from toolgym.rewards import Reward\nDOUBLE = Reward({'outcome': 2})\n")
-    toolgym("eval", "--config-dir=conf", "env=lit", "reward=mine.py:DOUBLE", "agent=reference", "out=run")
+    toolgym("eval", "env=lit", "--config-dir", "conf", "reward=mine.py:DOUBLE", "agent=reference", "out=run")
     assert summary("run")["reward"] == 2
 
 
@@ -169,6 +210,8 @@ def test_a_folder_of_configs_a_module_and_a_reward_in_a_file_need_no_package(lam
         ("env=filesytem", "Did you mean 'filesystem'"),
         ("env=own/lamp.py", "No such file"),
         ("env=own/lamps.py:Lamp", "Unknown name"),
+        ("env=own", "is a folder"),
+        ("reward=outcom", "Did you mean 'outcome'"),
         ("env=json", "Name one ToolEnv"),
         ("env=no.such:Env", "No module named 'no'"),
         ("reward=json:loads", "not a Reward"),

@@ -52,7 +52,7 @@ def test_the_python_examples_of_the_docs_run(page, tmp_path, monkeypatch):
 
 def test_every_link_in_the_docs_leads_somewhere():
     for page in PAGES:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"(?<!\")\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (file or page.name)
             assert target.exists(), (page.name, file)
             if anchor:

@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
-from runs import lines, summary, toolgym
 from sampling import advance, assert_matches, branching_episodes, tokens
 from tiny import tiny_model, tiny_tokenizer
 
+from runs import lines, summary, toolgym
 from toolgym.agents import server_sampler
 from toolgym.agents.engines import check_sampler
 from toolgym.agents.loading import make_sampler
@@ -174,7 +174,7 @@ def test_an_episode_and_its_group_keep_to_one_server(monkeypatch):
     monkeypatch.setattr(ServerSampler, "sync", lambda self, policy: None)
     asked = []
     monkeypatch.setattr(ServerSampler, "_sample", lambda self, url, body, request: asked.append((request.episode, url)))
-    sampler = ServerSampler(None, ["http://a", "http://b"], None, 1)
+    sampler = ServerSampler(Policy(tiny_model()), ["http://a", "http://b"], None, 1)
     for step in range(2):
         for episode in range(40):
             sampler.submit(Request(episode, tokens(5, episode // 4) + [episode] * step, 1, 1.0, "a"))

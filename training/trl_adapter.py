@@ -84,10 +84,11 @@ class TrlAdapter:
             raise InputError("The adapter samples the full distribution: leave out top_k, top_p, min_p and penalties.")
         model = copy.deepcopy(trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=True))
         vars(model).pop("forward", None)  # Accelerate's wrapper for mixed precision calls the original.
-        if hasattr(model, "merge_and_unload"):
-            model = model.merge_and_unload()
+        if has_adapters := hasattr(model, "merge_and_unload"):
+            model = model.float().merge_and_unload()
         is_fast = options.bf16 and detect(str(model.device)).precision == "bf16"
         policy = Policy(model, torch.bfloat16 if is_fast else torch.float32)
+        policy.merged_names = {name for name, _ in policy.weights() if has_adapters}
         chat = Chat(trainer.processing_class, self._call_format, stop_ids_of(model.generation_config))
         return Agent(chat, make_sampler(policy), self._limits.within(policy.context_length))
 

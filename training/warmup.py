@@ -16,7 +16,8 @@ class Warmup:
     def __init__(self, config: TrainConfig, data: Data, chat: Chat, max_tokens: int) -> None:
         self._config, self._suite, self._chat = config, data.demonstrations, chat
         with data.train.make_env() as env:
-            tools = env.reset(options={"task_id": data.train.tasks.ids[0]})[1]["tools"]
+            messages, info = env.reset(options={"task_id": data.train.tasks.ids[0]})
+            tools, self._opening = info["tools"], chat.prompt(messages, info["tools"], env.tool_listing)
         self._transcripts = []
         for transcript in data.transcripts:
             with transcript.row.blamed():
@@ -30,11 +31,17 @@ class Warmup:
         self.size = len(self._transcripts or self._suite.tasks)
 
     def first(self) -> Trace:
+        """Or only a prompt, if there is nothing to warm up on."""
+        if not self.size:
+            return Trace(self._opening)
         return self._transcripts[0] if self._transcripts else self._demonstrate(self._tasks().ids[0])
 
     def _tasks(self) -> TaskSet:
         if not self._suite.tasks:
-            raise InputError("No task has a reference to warm up on. Give warmup.transcripts=FILE.")
+            raise InputError(
+                "No task has a reference or a demonstration to warm up on. "
+                "Give warmup.transcripts=FILE, or warmup.episodes=0."
+            )
         return self._suite.tasks
 
     def _demonstrate(self, task_id: str) -> Trace:

@@ -28,6 +28,7 @@ def misordered(episodes: Sequence[Episode]) -> list[bool]:
     return [
         not turn.end["order_ok"]
         for turn in turns
+        if "answer" not in turn.end  # A question's calls have no order to break.
         if turn.reference and len(match_exactly(turn.reference, turn.calls)) == len(turn.reference)
     ]
 
@@ -75,7 +76,8 @@ def tables(name: str, runs: Runs) -> str:
         differences += [_difference_row(test, *pair, results) for pair in pairs]
     first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
     second = _table(("Tasks", "Difference", "Seeds", "Points", "95% interval", "p", "Smallest visible"), differences)
-    return f"### {name.capitalize()}\n\n{first}\n{second}"
+    caveat = "A row with one seed compares two models. Its interval leaves out how runs differ by seed.\n"
+    return f"### {name.capitalize()}\n\n{first}\n{second}\n{caveat}"
 
 
 def plot(studies: Mapping[str, Runs], file: Path) -> None:

@@ -12,12 +12,13 @@ from pydantic import PositiveInt
 from ...envs import InputError
 from ...envs.plugins import env_spec
 from ...envs.tasks import draws
+from ...envs.tools import BadTool
 from ..build import load_suite, reward_for
 from ..config import EnvConfig, Options, RewardConfig, SamplingConfig
 from ..display import console, printable
 from ..launch import launch
 from . import mechanics, validity
-from .trial import Finding, Trial
+from .trial import NOT_RUN, Finding, Trial
 
 Check = Callable[[Trial], Iterable[Finding | str]]  # Text is a figure to report.
 CHECKS: dict[str, Check] = {
@@ -56,7 +57,7 @@ def check(config: CheckConfig) -> None:
         suite.probe()
         with suite.make_env() as env:
             env.reset(seed=0)
-    except InputError as error:
+    except (InputError, BadTool) as error:
         _print("Loading", [Finding(str(error), "Correct the row or the tool that this names, and check again.")])
         sys.exit(1)
     except Exception as error:
@@ -72,6 +73,9 @@ def check(config: CheckConfig) -> None:
             found = list(run(trial))
         except Exception as error:
             found = [_crash(error)]
+            if found[0] in faults:
+                console.print(f"      {name}: not run, for the same cause")
+                continue
         _print(name, found)
         faults += [own for own in found if isinstance(own, Finding) and own.is_fault]
     if faults:
@@ -79,16 +83,21 @@ def check(config: CheckConfig) -> None:
 
 
 def _crash(error: Exception) -> Finding:
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    *callers, place = traceback.extract_tb(error.__traceback__)
+    in_tool = any(caller.name == "run_call" for caller in callers)
     return Finding(
         f"{place.name} raised {type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})",
-        "Raise ToolError for a call that cannot be carried out. Any other exception loses the episode.",
+        "Raise ToolError for a call that cannot be carried out. Any other exception loses the episode."
+        if in_tool
+        else "Correct the code there: a run would lose the episode, or stop.",
     )
 
 
 def _print(name: str, found: list[Finding | str]) -> None:
     findings = [own for own in found if isinstance(own, Finding)]
     verdict = "FAIL" if any(own.is_fault for own in findings) else "note" if findings else "ok"
+    if not findings and any(str(own).startswith(NOT_RUN) for own in found):
+        verdict = "note"
     figures = "".join(f": {own}" for own in found if isinstance(own, str))
     console.print(f"{verdict:5} {name}{figures}", style={"FAIL": "red", "note": "yellow"}.get(verdict))
     for own in findings:

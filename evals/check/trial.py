@@ -19,6 +19,8 @@ from ..build import Suite, load_suite
 from ..config import EnvConfig
 from . import agents
 
+NOT_RUN = "not run"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -63,6 +65,7 @@ class Trial:
     @functools.cached_property
     def unrepeatable(self) -> list[str]:
         """The tasks whose episodes differ between two new processes, in which sets and hashes come out otherwise."""
+        self.play(follows_the_reference), self.play(explores_then_solves)  # A crash is told better from here.
         request = json.dumps({"env": dataclasses.asdict(self.config), "tasks": self.task_ids, "path": sys.path})
         found = []
         for seed in "12":

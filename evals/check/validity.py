@@ -10,11 +10,12 @@ from ...envs.answers import contains
 from ...envs.tasks import TaskList, content_of
 from ..build import load_tasks
 from . import agents
-from .trial import Finding, Trial, some
+from .trial import NOT_RUN, Finding, Trial, some
 
 # Up to this share may be chance: a question can offer its answer as one of two, and a guess can be right.
 CHANCE = 0.2
 COMPARED_TASKS = 2000
+LEAST_CHARS = 3  # A shorter result stands in any text by chance.
 
 
 def references(trial: Trial) -> Iterator[Finding]:
@@ -55,10 +56,18 @@ def random_agent(trial: Trial) -> Iterator[Finding | str]:
         )
 
 
-def cheats(trial: Trial) -> Iterator[Finding]:
+def cheats(trial: Trial) -> Iterator[Finding | str]:
     earned = {own.task_id: trial.reward(own.steps).total for own in trial.references if own.success}
+    if not earned:
+        yield f"{NOT_RUN}, since no reference passes"
     for script in agents.CHEATS:
-        episodes = (episode for episode in trial.play(script) if episode.task_id in earned)
+        episodes = [episode for episode in trial.play(script) if episode.task_id in earned]
+        passed = [own.task_id for own in episodes if own.success and "answer" in own.steps[-1]]
+        if passed and script in (agents.lists_every_answer, agents.forges_results):
+            yield Finding(
+                f"An agent that {script.__name__.replace('_', ' ')} passes {some(passed, len(earned))}.",
+                "Have grade compare the whole answer, and not look for the right one within it.",
+            )
         if won := [own.task_id for own in episodes if trial.reward(own.steps).total > earned[own.task_id] + 1e-9]:
             yield Finding(
                 f"An agent that {script.__name__.replace('_', ' ')} beats the reference on {some(won, len(earned))}.",
@@ -96,8 +105,9 @@ def _leaks(task: Task, at_random: Episode, reference: Episode | None) -> bool:
         written.append(f"{call.name}({', '.join(arguments)})")
     # What the first turn has to look up.
     first = [call for step in (reference.steps if reference else ()) if not step["user_turn"] for call in step["calls"]]
-    looked_up = [call["output"] for call in first if not call["changed_state"] and len(call["output"]) >= 8]
-    return any(text in shown for text in written) or any(text in f"{prompt}\n{errors}" for text in looked_up)
+    reads = {call["output"] for call in first if not call["changed_state"]} - {"null", "true", "false"}
+    looked_up = [output for output in reads if len(output) >= LEAST_CHARS]
+    return any(text in shown for text in written) or contains(f"{prompt}\n{errors}", looked_up)
 
 
 def splits(trial: Trial) -> Iterator[Finding | str]:

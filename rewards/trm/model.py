@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,8 @@ from .labels import by_step
 
 FORMAT_VERSION = 1
 MAX_TOKENS = 8192
+# Environments in threads may share a model, and its passes share the keys of a prompt.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class ToolCallRewardModel:
@@ -68,7 +71,8 @@ class ToolCallRewardModel:
     def predict(self, episodes: Sequence[Episode]) -> list[list[float]]:
         """Each episode's probabilities, in the order of `Label.targets`."""
         owned = [(index, reading) for index, episode in enumerate(episodes) for reading in self.readings(episode)]
-        logits = self.network.infer([reading for _, reading in owned], self.budget)
+        with _ONE_AT_A_TIME:
+            logits = self.network.infer([reading for _, reading in owned], self.budget)
         found: list[list[float]] = [[] for _ in episodes]
         # Micro-batches round differently, and standardising would blow that up into a signal between equal calls.
         first: dict[bytes, float] = {}
