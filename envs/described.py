@@ -70,6 +70,13 @@ class DescribedTool(Tool):
         return arguments
 
 
+def blank_call(function: Schema) -> Call:
+    """It fits the schema, and means nothing."""
+    properties, required = (function["parameters"][key] for key in ("properties", "required"))
+    blanks = [kinds[0]() for kinds in _FITTING.values()]
+    return Call(function["name"], {key: next(b for b in blanks if _fits(b, properties[key])) for key in required})
+
+
 def _json_schema(given: Any) -> Schema:
     """A type that JSON Schema has no word for, such as `any`, is left open."""
     if not isinstance(given, Mapping):

@@ -96,6 +96,15 @@ def test_relevance_asks_only_whether_a_call_can_be_decoded():
     assert list(verdicts.values()) == [[True, True, False, False], [False, False, True, True]]
 
 
+def test_for_relevance_the_reference_fits_its_schema_and_one_call_is_enough():
+    env = ToolCallEnv(category="live_relevance", call_format="python")
+    for task_id in env.tasks.ids:
+        (call,) = play_reference(env, task_id).calls
+        good = Call(call["name"], call["arguments"])
+        episode = play(env, task_id, [env.call_format.render([Call("absent"), good, good])])
+        assert call["error"] is None and label_by_rules(env, episode).necessity == [False, True, False]
+
+
 def test_no_request_is_on_two_sides_of_the_split():
     sides = [ToolCallEnv(category="single_turn", split=split).tasks for split in ("train", "validation", "test")]
     requests = [{task.turns[0].user for task in side} for side in sides]

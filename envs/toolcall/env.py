@@ -9,7 +9,7 @@ from ..bfcl import single_turn
 from ..bfcl.categories import SINGLE_TURN, named
 from ..bfcl.release import version_name
 from ..bfcl.tasks import load_tasks
-from ..described import DescribedEnv
+from ..described import DescribedEnv, blank_call
 from ..errors import InputError
 from ..matching import call_key, match_exactly
 from ..sources import Source
@@ -102,7 +102,8 @@ class ToolCallEnv(DescribedEnv):
             passed = single_turn.passes(self.task, single_turn.decoded(calls, any_call_counts=rule != "bfcl"))
         if passed and rule in ("bfcl", "some_call"):
             # Every accepted answer is as right as the one that we hold.
-            wanted = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+            needed = calls if rule == "bfcl" else [min(calls, key=lambda call: bool(call["error"]))]
+            wanted = [{"name": call["name"], "arguments": call["arguments"]} for call in needed]
         elif rule == "some_call":
             return {"state_ok": False}
         return {"reference": wanted, "state_ok": passed, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
@@ -116,7 +117,7 @@ class ToolCallEnv(DescribedEnv):
         turn = self.task.turns[0]
         calls = [Call(call.name, self.bind(call)) for call in turn.reference]
         if self.task.setup["rule"] == "some_call":
-            calls = [Call(next(iter(self.offered)))]
+            calls = [blank_call(next(iter(self.offered.values())).schema["function"])]
         yield self.call_format.render(calls) if calls else self.call_format.say(self.closing_reply(turn))
 
     def closing_reply(self, turn: Turn) -> str:
