@@ -23,8 +23,9 @@ class PackedLinear(nn.Module):
         return outputs
 
 
-def pack_linears(model: nn.Module) -> None:
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+def pack_linears(model: nn.Module, dtype: torch.dtype) -> None:
+    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if is_x86 and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         # By name, so that each plain weight is freed as soon as it is packed.
         for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
             if isinstance(layer := model.get_submodule(name), nn.Linear):

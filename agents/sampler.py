@@ -105,8 +105,8 @@ class TorchSampler(ABC):
     def sync(self, policy: Policy) -> None:
         self.unload()
         self._policy = policy.sampling_copy()
-        if policy.device.type == "cpu" and policy.dtype == torch.float32:
-            pack_linears(self._policy.model)
+        if policy.device.type == "cpu":
+            pack_linears(self._policy.model, policy.dtype)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:

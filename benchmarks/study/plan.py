@@ -36,7 +36,7 @@ EXPERIMENTS = {
     "filesystem": Experiment(
         env="env=filesystem env.level=easy sampling.max_new_tokens=64",
         warmup="env=filesystem env.level=easy warmup.episodes=128",
-        budget=f"steps=10 algo.tasks_per_step=12 {_GROUPS}",
+        budget=f"steps=8 algo.tasks_per_step=12 {_GROUPS}",
         rate=1e-5,
         arms={
             "correctness": Arm("reward=correctness"),
