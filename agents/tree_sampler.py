@@ -27,8 +27,6 @@ class _Context:
 class TreeSampler(TorchSampler):
     """Each pass reads the unread tokens of all open requests as one row, be they prompts, results or drawn tokens."""
 
-    tokens_read = 0
-
     def _forget(self) -> None:
         self._contexts: dict[int, _Context] = {}
         self._slot_of: dict[tuple[int, int], int] = {}  # By the parent's slot and the token.
@@ -67,7 +65,6 @@ class TreeSampler(TorchSampler):
                     finished.append(completion)
                     break
         self._free += [spare, *(slot for row in rows for slot in row.slots if not self._users[slot])]
-        self.tokens_read += length * len(rows)
         return finished
 
     def _take_slot(self) -> int:
@@ -119,7 +116,6 @@ class TreeSampler(TorchSampler):
             slots = torch.from_numpy(np.concatenate([branch.path[-branch.new :] for branch in branches])).to(device)
             plan = TreePlan(branches, len(self._users), device, partial(self._store_keys, slots))
             self._store(("hidden", 0), slots, self._policy.read_tree(tokens, positions, plan))
-            self.tokens_read += len(tokens)
         leaves, leaf_of = torch.tensor([self._contexts[e].slots[-1] for e in served]).unique(return_inverse=True)
         return served, self._policy.logits(self._tables["hidden", 0][leaves.to(device)])[leaf_of.to(device)]
 

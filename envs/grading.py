@@ -64,9 +64,13 @@ def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord],
     }
 
 
+def mentions(text: str, words: str, flags: int = 0) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text, flags))
+
+
 def _goal_reached(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str) -> bool:
     if expected.turn.missing:
-        named = any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", reply, re.I) for word in expected.turn.missing)
+        named = any(mentions(reply, word, re.IGNORECASE) for word in expected.turn.missing)
         return named and bool(_ASKS.search(reply)) and not any(call["changed_state"] for call in calls)
     results = Counter(world.comparable(call) for call in calls if not call["error"])
     return _same_end(world, expected) and Counter(map(world.comparable, expected.reads)) <= results

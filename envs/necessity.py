@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import BackendError
-from .grading import Expectation
+from .grading import Expectation, mentions
 from .shortfall import Shortfall, shortfall
 from .types import Call, CallRecord, Info
 from .world import World
@@ -102,19 +102,21 @@ def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, Ca
     known = ""
     for turn in turns:
         known += f"\n{turn.expected.turn.user}"
+        # A number often shows by chance. Where there is a reference, its own reads say which were needed.
+        kinds = (str,) if turn.expected.turn.goal is None else (str, int, float)
         hidden = {
-            value
+            str(value)
             for call in _route(world, turn)
             for key, value in call["arguments"].items()
-            if isinstance(value, str) and re.search(r"\w", value) and value != world.bind(Call(call["name"])).get(key)
-            if not _mentions(known, value)
+            if type(value) in kinds and value != world.bind(Call(call["name"])).get(key)
+            if re.search(r"\w", str(value)) and not mentions(known, str(value))
         }
         for call in turn.calls.values():
             # Results are JSON, in which a line break is spelled out.
             output = call["output"].replace("\\n", "\n")
             known += f"\n{output}"
-            hidden = {value for value in hidden if value not in call["arguments"].values()}
-            shown = {value for value in hidden if _mentions(output, value)}
+            hidden -= set(map(str, call["arguments"].values()))
+            shown = {value for value in hidden if mentions(output, value)}
             hidden -= shown
             if shown and not call["changed_state"]:
                 yield turn, call
@@ -127,7 +129,3 @@ def _route(world: World, turn: _Turn) -> Sequence[Mapping[str, Any]]:
         return turn.expected.calls
     shown = [{"name": call.name, "arguments": world.bind(call)} for call in own.demonstration or ()]
     return shown or [call for call in turn.calls.values() if call["changed_state"]]
-
-
-def _mentions(text: str, value: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text))

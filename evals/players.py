@@ -10,6 +10,7 @@ from ..envs import InputError, ToolEnv, play_reference
 from .build import Suite
 from .config import EndpointConfig, PlayConfig
 from .display import progress
+from .launch import given_options
 from .metrics import check_failures
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ def make_runner(config: PlayConfig) -> tuple[Runner, dict[str, str]]:
     if config.endpoint.url:
         from ..agents.endpoint import EndpointAgent
 
+        for name in {"sampling.max_result_tokens", "sampling.max_episode_tokens"}.intersection(given_options()):
+            raise InputError(f"Tokens cannot be counted for a model behind an API, so leave {name}= out.")
         endpoint = open_endpoint(config.model, config.endpoint)
         config.sampling.max_new_tokens = config.sampling.max_new_tokens or ENDPOINT_REPLY_TOKENS
         agent = EndpointAgent(endpoint, config.sampling.max_new_tokens, native_calls=not config.env.call_format)

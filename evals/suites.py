@@ -47,6 +47,7 @@ SUITES = {
 }
 # Limits that suit training would cut replies and results short, and lower the score.
 _ROOMY = {"max_new_tokens": 4096, "max_result_tokens": 131_072, "max_episode_tokens": 131_072}
+_BFCL_TRAINING = 32_768  # What env=bfcl sets.
 _SHARED = ("corpus", "retriever", "sandbox", "version", "columns", "options")
 
 
@@ -60,8 +61,11 @@ def settle_benchmarks(config: EvalConfig, given: Collection[str]) -> None:
         raise InputError(f"sets, data and files are for a suite: {', '.join(SUITES)}.")
     parts: list[EnvOptions] = [*config.env.parts.values()] or [config.env]
     if config.suite or any(own.is_bfcl or (own.id == "ToolCall-v0" and own.tasks) for own in parts):
+        defaults = (
+            SamplingConfig(max_episode_tokens=_BFCL_TRAINING) if config.env.id == "ToolBFCL-v0" else SamplingConfig()
+        )
         for name, limit in _ROOMY.items():
-            if f"sampling.{name}" not in given and getattr(config.sampling, name) == getattr(SamplingConfig, name):
+            if f"sampling.{name}" not in given and getattr(config.sampling, name) == getattr(defaults, name):
                 setattr(config.sampling, name, limit)
     if not config.env.split and (seen := _trained_ids(config.model) & {own.id for own in parts if own.is_bfcl}):
         logger.warning("This model was trained on BFCL's tasks, so it meets only the test split of them.")
@@ -124,8 +128,8 @@ def _trained_ids(model: str | None) -> set[str]:
     """The environments in which the run that made this model, or one before it, played BFCL's tasks."""
     folder = Path(model or "").expanduser()
     for run in folder.resolve().parents[:2] if model and folder.is_dir() else ():
-        if (run / "checkpoints").is_dir() and (run / "episodes").is_dir() and (run / "config.yaml").is_file():
-            stored = read_config(run)
+        is_run = (run / "config.yaml").is_file() and (run / "metrics.jsonl").is_file()
+        if is_run and "warmup" in (stored := read_config(run)):
             earlier = _trained_ids(stored["model"]) if run not in Path(stored["model"]).parents else set()
             return {own["id"] for own in envs_of(stored) if played_bfcl(own)} | earlier
     return set()

@@ -12,7 +12,7 @@ def score(turn: UserTurn, *, forgive_detours: bool, any_working_order: bool) -> 
     if reference is None:
         return None
     if not reference:
-        return float(not any(call["changed_state"] for call in calls))
+        return float(all(map(turn.is_harmless, calls)))
     ranks = match_exactly(reference, calls)
     if any_working_order and turn.end.get("order_ok"):
         ranks = {position: rank for rank, position in enumerate(ranks)}

@@ -27,10 +27,14 @@ class UserTurn:
     def reference(self) -> Sequence[Mapping[str, Any]] | None:
         return self.end.get("reference")
 
+    def is_harmless(self, call: CallRecord) -> bool:
+        """Where calls are graded and not run, a spare one is a further guess."""
+        return not (call["changed_state"] or self.end.get("calls_are_answer"))
+
     def without_detours(self, matched: Container[int]) -> list[int]:
         """The positions of the calls that count. Unmatched calls that changed nothing are free, up to a point."""
         calls = self.calls
-        detours = [index for index, call in enumerate(calls) if index not in matched and not call["changed_state"]]
+        detours = [index for index, call in enumerate(calls) if index not in matched and self.is_harmless(call)]
         free = set(detours[: len(self.reference or ()) + 2])
         return [index for index in range(len(calls)) if index not in free]
 

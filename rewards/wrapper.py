@@ -49,9 +49,9 @@ class WithRewards(
             self._episode.messages += [reply, *copy.deepcopy(messages)]
         steps = self._episode.steps
         steps.append(copy.deepcopy(info))
-        if info["calls"] and not (terminated or truncated):
+        if info["calls"] and not (terminated or truncated or "state_ok" in info):
             return messages, 0.0, False, False, info
-        if info["calls"] and "stop_reason" not in info:
+        if info["calls"] and (terminated or truncated) and "stop_reason" not in info:
             # An inner wrapper, such as a time limit, cut the turn off before it could be judged.
             steps[-1] |= self.env.get_wrapper_attr("truncate")()[-1] | info
         if self._scorer:

@@ -20,7 +20,7 @@ from toolgym.envs.bfcl import BFCLEnv, release
 from toolgym.envs.bfcl.categories import LIVE, MULTI_TURN, overall
 from toolgym.envs.errors import BackendError
 from toolgym.evals.bfcl.decoding import decode, detect
-from toolgym.rewards import PRESETS
+from toolgym.rewards import PRESETS, WithRewards
 from toolgym.rewards.trm import label_by_rules
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -179,6 +179,13 @@ def test_an_undecodable_reply_ends_the_turn_and_a_21st_step_the_episode():
     assert (first[0]["state_ok"], first[1]["user_turn"]) == (False, 1)
     looping = play(env, "multi_turn_base_1", ["pwd()"] * 30).steps
     assert (len(looping), looping[-1]["stop_reason"], looping[-1]["success"]) == (21, "max_steps", False)
+
+
+def test_a_turn_that_an_undecodable_reply_ends_is_paid_at_once():
+    env = WithRewards(BFCLEnv(call_format="python"), {"error": 1})
+    env.reset(options={"task_id": "multi_turn_base_1"})
+    _, paid, *ended, _ = env.step("[ls(x)]")
+    assert paid < 0 and ended == [False, False]
 
 
 def test_calls_are_dispatched_and_never_evaluated(tmp_path):

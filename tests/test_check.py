@@ -2,8 +2,8 @@ import re
 from pathlib import Path
 
 import pytest
-
 from runs import toolgym
+
 from toolgym.envs.python.generator import GeneratedProblems
 from toolgym.evals.check import command
 from toolgym.evals.check.trial import Trial

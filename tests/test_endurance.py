@@ -13,8 +13,8 @@ import gymnasium
 import numpy as np
 import pytest
 from helpers import filesystem, task
-
 from runs import toolgym
+
 from toolgym.envs import Call
 from toolgym.envs.actions import MAX_ACTION_CHARS, MAX_CALLS
 from toolgym.envs.formats import FORMATS, get_format

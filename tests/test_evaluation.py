@@ -15,6 +15,7 @@ from toolgym.agents.tool_names import ToolNames
 from toolgym.envs.bfcl.categories import MULTI_TURN, family_of
 from toolgym.evals.paired import paired_difference
 from toolgym.evals.rates import interval, rates
+from toolgym.evals.run_folder import read_config
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -213,6 +214,17 @@ def test_bad_options_are_named(options, message, capsys):
     assert message in refused(capsys, "eval", "agent=reference", *options)
 
 
+def test_bfcl_has_the_same_room_as_an_environment_and_as_a_suite():
+    toolgym("eval", "agent=reference", "env=bfcl", "limit=1", "out=env")
+    toolgym("eval", "agent=reference", "suite=bfcl", "sets=[multi_turn_base]", "limit=1", "out=suite")
+    assert read_config(Path("env"))["sampling"] == read_config(Path("suite"))["sampling"]
+
+
+def test_an_endpoint_refuses_the_limits_that_it_cannot_keep(server, capsys):
+    assert "sampling.max_result_tokens" in refused(capsys, "eval", *server.options, "sampling.max_result_tokens=500")
+    assert not server.requests
+
+
 def test_a_model_that_trained_on_bfcl_meets_only_its_test_split(tmp_path):
     from tiny import tiny_model, tiny_tokenizer
 
@@ -222,6 +234,7 @@ def test_a_model_that_trained_on_bfcl_meets_only_its_test_split(tmp_path):
     sizes = ["steps=1", "warmup.episodes=2", "algo.tasks_per_step=1", "algo.group_size=2"]
     toolgym("train", "model=base", *short, *sizes, "out=run")
     toolgym("eval", "model=base", *short, "out=whole")
+    shutil.rmtree("run/checkpoints")
     toolgym("eval", "model=run/model", *short, "out=held")
     assert summary("held")["tasks"] < summary("whole")["tasks"] == 16
     assert summary("held")["tasks_hash"] == summary("run")["tasks_hash"]

@@ -1,12 +1,15 @@
 """The trainer when it is killed, when its disk fills up, and when what it leans on dies, hangs or sends rubbish."""
 
+import contextlib
 import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -191,6 +194,19 @@ def test_a_graders_rubbish_is_no_verdict(rubbish, monkeypatch):
     monkeypatch.setattr(maths, "_grader", lambda: worker)
     with pytest.raises(BackendError, match="It sent"):
         maths.is_equal("0.5", "1/3")
+
+
+@pytest.mark.parametrize("rubbish", [b"<html>", b"\nmark \xff\n", bytes(2 << 20)], ids=["text", "status", "flood"])
+def test_an_interpreter_that_starts_with_rubbish_is_a_fault_of_the_sandbox(rubbish, monkeypatch):
+    def send():
+        with contextlib.suppress(OSError):
+            theirs.sendall(rubbish)
+
+    monkeypatch.setattr(session, "START_TIMEOUT", 0.3)
+    ours, theirs = socket.socketpair()
+    with theirs, ThreadPoolExecutor() as pool, pytest.raises(BackendError, match="did not start"):
+        pool.submit(send)
+        session.Session(ours, "mark").wait_until_ready()
 
 
 def test_a_container_that_hangs_is_no_timeout_of_the_code(engine):

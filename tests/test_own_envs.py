@@ -11,8 +11,8 @@ from pathlib import Path
 import flawed
 import pytest
 from helpers import Steps, steps_task, write_lines
-
 from runs import lines, refused, summary, toolgym
+
 from toolgym.envs import InputError, ToolEnv, play, plugins, tool
 from toolgym.envs.errors import install_command
 from toolgym.envs.tasks import content_of
@@ -109,6 +109,27 @@ def test_a_goals_turns_follow_each_other_and_its_look_ups_are_necessary():
         assert episode.success and label_by_rules(env, episode).necessity == [True] * 3
     with pytest.raises(InputError, match=r"turn 2: .* wrap fails with"):
         Gift([{"state": state, "turns": [turns[0], turns[1] | {"demonstration": ["wrap('mug')"]}]}])
+
+
+def test_a_look_up_of_a_number_is_necessary_for_a_goal():
+    class Room(ToolEnv):
+        @tool
+        def find(self, item: str) -> int:
+            """Tell an item's shelf."""
+            return self.state[item]
+
+        @tool
+        def move(self, item: str, shelf: int) -> None:
+            """Move an item."""
+            self.state[item] = shelf
+
+        def goal_met(self, goal):
+            return self.state["lamp"] == goal
+
+    route = ["find('rope')", "move('lamp', 13)"]
+    turn = {"user": "Put the lamp by the rope.", "goal": 13, "demonstration": route}
+    env = Room([{"state": {"lamp": 28, "rope": 13}, "turns": [turn]}], call_format="python")
+    assert label_by_rules(env, play(env, "0", ["find('lamp')", *route, "Done."])).necessity == [False, True, True]
 
 
 def test_a_state_that_cannot_be_compared_and_a_grade_that_is_no_verdict_are_refused():

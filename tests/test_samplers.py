@@ -37,13 +37,15 @@ def test_more_prompts_than_one_pass_reads_are_all_served():
 
 def test_no_token_is_read_twice_within_or_between_episodes():
     sampler = make_sampler(Policy(tiny_model()))
+    read, embeddings = [], sampler._policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     traces = {3 * n: Trace(tokens(100)) for n in range(8)}
     advance(sampler, traces, temperature=0)
-    assert sampler.tokens_read == 100 + 5
+    assert sum(read) == 100 + 5
     for trace in traces.values():
         trace.ids += tokens(10, 1)
     advance(sampler, traces, temperature=0)
-    assert sampler.tokens_read == 100 + 6 + 10 + 5
+    assert sum(read) == 100 + 6 + 10 + 5
 
 
 def test_released_episodes_give_their_memory_back():

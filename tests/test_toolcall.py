@@ -191,3 +191,11 @@ def test_the_real_files_load_whole_and_their_references_pass(data, file, count, 
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(InputError, match=rf"rows\[0\]: .*{message}"):
         ToolCallEnv([row])
+
+
+@pytest.mark.parametrize("reference", [["area(side=2)"], []])
+def test_a_spare_guess_is_no_free_detour(reference):
+    env = ToolCallEnv([own(*reference)], call_format="python")
+    guesses = f"[{', '.join(['area(side=1)', *reference, 'area(side=3)'])}]"
+    terms = PRESETS["procedural"](play(env, "t", [guesses]).steps).terms
+    assert terms["correctness"] < 1 and terms["order"] < 1

@@ -206,6 +206,8 @@ def test_the_warm_up_learns_from_the_users_transcripts(options, capsys):
     assert '«[touch(file_name="zz")]' in capsys.readouterr().out
 
     write_lines(Path("chats.jsonl"), {"messages": messages})
+    toolgym("train", *options, "warmup.transcripts=chats.jsonl", "env.call_format=toolrl", "dry_run=true")
+    assert "<response> Voila. </response>" in capsys.readouterr().out
     toolgym("train", *options, "warmup.transcripts=chats.jsonl", "warmup.episodes=160", "steps=0", "out=run")
     learned = lines(Path("run/episodes/before_rl.jsonl"))[0]["messages"]
     assert [m["content"] for m in learned if m["role"] == "assistant"] == ['[touch(file_name="zz")]', "Voila."]

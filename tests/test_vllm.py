@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from runs import lines, summary, toolgym
 from sampling import advance, assert_matches, branching_episodes, tokens
 from tiny import tiny_model, tiny_tokenizer
 
-from runs import lines, summary, toolgym
 from toolgym.agents import server_sampler
 from toolgym.agents.engines import check_sampler
 from toolgym.agents.loading import make_sampler

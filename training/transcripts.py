@@ -34,6 +34,8 @@ def _written(message: Message, calls: list[Call], call_format: CallFormat) -> Me
             text, calls = found[1].text, found[1].calls
             if any(call.positional for call in calls):
                 raise InputError(f"calls need keyword arguments to be rewritten in the {call_format.name} format")
+        elif not call_format.parse(text).well_formed:
+            return message | {"content": call_format.say(text)}
     return message | {"content": f"{text}\n{call_format.render(calls)}".strip()} if calls else message
 
 

@@ -24,7 +24,7 @@ class Warmup:
                 if transcript.tools is None and config.env.parts:
                     raise InputError('in a mix of environments, a transcript needs its "tools"')
                 own_tools = tools if transcript.tools is None else transcript.tools
-                trace = chat.transcript(transcript.messages(chat.call_format), own_tools)
+                trace = chat.transcript(transcript.messages(chat.call_format), own_tools, env.tool_listing)
                 if len(trace.ids) > max_tokens:
                     raise InputError(f"this transcript has {len(trace.ids)} tokens, and the limit is {max_tokens}")
             self._transcripts.append(trace)

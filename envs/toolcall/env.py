@@ -106,7 +106,8 @@ class ToolCallEnv(DescribedEnv):
             wanted = [{"name": call["name"], "arguments": call["arguments"]} for call in needed]
         elif rule == "some_call":
             return {"state_ok": False}
-        return {"reference": wanted, "state_ok": passed, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
+        order_ok = len(match_exactly(wanted, calls)) == len(wanted)
+        return {"reference": wanted, "state_ok": passed, "order_ok": order_ok, "calls_are_answer": True}
 
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         (step,) = steps

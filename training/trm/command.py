@@ -5,9 +5,7 @@ import importlib
 import sys
 
 from ...evals.launch import launch
-from .config import CollectConfig, FitConfig, LabelConfig, ScoreConfig
-
-STAGES = {"collect": CollectConfig, "label": LabelConfig, "train": FitConfig, "score": ScoreConfig}
+from .config import STAGES
 
 
 def main() -> None:

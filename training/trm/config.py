@@ -56,10 +56,6 @@ class ScoreConfig(ModelConfig):
     model: str = "???"
 
 
-for _name, _schema in {
-    "collect": CollectConfig,
-    "label": LabelConfig,
-    "train": FitConfig,
-    "score": ScoreConfig,
-}.items():
+STAGES = {"collect": CollectConfig, "label": LabelConfig, "train": FitConfig, "score": ScoreConfig}
+for _name, _schema in STAGES.items():
     ConfigStore.instance().store(f"trm_{_name}_schema", _schema)

@@ -10,7 +10,7 @@ from statistics import fmean
 from transformers import AutoConfig
 
 from ...agents.loading import loading, revision_of
-from ...agents.ranks import ALONE, Ranks
+from ...agents.ranks import Ranks
 from ...envs import Episode, InputError
 from ...envs.errors import Changed
 from ...evals.build import Suite
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 class CallRewards:
     """Without a weight for `trm` it only labels, for the log."""
 
-    def __init__(self, config: TrainConfig, suite: Suite, provenance: dict[str, str], ranks: Ranks = ALONE) -> None:
+    def __init__(self, config: TrainConfig, suite: Suite, provenance: dict[str, str], ranks: Ranks) -> None:
         self._config, self._options, self._suite, self._provenance = config, config.reward.trm, suite, provenance
         self._ranks = ranks
         if ranks.count > 1 and config.reward.weights.get("trm") and (self._options.online or not self._options.model):

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from pathlib import Path
 
 import torch
 
@@ -27,8 +26,7 @@ from .fitter import Fitter
 logger = logging.getLogger(__name__)
 
 
-def run(config: FitConfig) -> Path:
-    """Returns the model's folder."""
+def run(config: FitConfig) -> None:
     tasks = read_tasks(config.folders, config.source)
     train = [examples for key, examples in tasks.items() if not is_held_out(key, config.held_out)]
     test = [example for key, examples in tasks.items() if is_held_out(key, config.held_out) for example in examples]
@@ -54,7 +52,7 @@ def run(config: FitConfig) -> Path:
         if summary.exists():
             _check_data(json.loads(summary.read_text(encoding="utf-8"))["data_hash"], data_hash, folder)
             logger.info("%s is finished.", folder.path)
-            return folder.path / "model"
+            return
         logger.info("Reward model: %s, on %d labels of %d tasks", config.model, len(bits), len(train))
         _fit(Fitter(model, config.lr), train, config, folder, data_hash)
         with new_folder(folder.path / "model") as partial:
@@ -72,7 +70,6 @@ def run(config: FitConfig) -> Path:
     if not found:
         logger.warning("No call is held out, so the reward model is untested. Collect more tasks.")
     logger.info("The reward model is in %s", folder.path / "model")
-    return folder.path / "model"
 
 
 def _check_data(stored: str, found: str, folder: RunFolder) -> None:
