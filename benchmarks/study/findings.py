@@ -4,18 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import NormalDist, fmean
 
+import numpy as np
 from plan import WARM_UP
-
 from runs import Runs
+
 from toolgym.envs import Episode
 from toolgym.envs.matching import match_exactly
-from toolgym.evals.compare import compare
+from toolgym.evals.compare import Comparison, compare
 from toolgym.evals.records import episode_of, read_records
 from toolgym.evals.results import Result, open_results, read_summary
 from toolgym.rewards import user_turns
 
 # An effect of so many half-widths of the 95% interval shows four times in five.
 _VISIBLE = 1 + NormalDist().inv_cdf(0.8) / NormalDist().inv_cdf(0.975)
+# Between nearly equal models the interval shrinks to nothing, but the test still needs about so many tasks to flip.
+_FEWEST_FLIPS = 7
 
 
 def validation_success(runs: Runs) -> dict[str, float]:
@@ -58,39 +61,53 @@ def _difference_row(test: str, first: str, second: str, results: Mapping[str, li
     """Only the seeds that both arms have are compared."""
     seeds = set.intersection(*({own.config["seed"] for own in results[arm]} for arm in (first, second)))
     a, b = ([own for own in results[arm] if own.config["seed"] in seeds] for arm in (first, second))
-    found = compare(a, b)
-    low, high = (100 * bound for bound in found["interval"])
-    figures = [f"{100 * found['difference']:+.1f}", f"{low:+.1f} to {high:+.1f}", f"{found['p_value']:.2g}"]
-    return [test, f"{second} less {first}", str(len(seeds)), *figures, f"{_VISIBLE * (high - low) / 2:.1f}"]
+    found, calls = compare(a, b), compare(a, b, "calls")
+    low, high = found["interval"]
+    visible = max(_VISIBLE * (high - low) / 2, _FEWEST_FLIPS / found["tasks"] / len(seeds))
+    figures = [_gap(found, 100, 1), f"{found['p_value']:.2g}", f"{100 * visible:.1f}", _gap(calls, 1, 2)]
+    return [test, f"{second} less {first}", str(len(seeds)), *figures]
+
+
+def _gap(found: Comparison, scale: int, digits: int) -> str:
+    gap, low, high = (f"{scale * own:+.{digits}f}" for own in (found["difference"], *found["interval"]))
+    return f"{gap} ({low} to {high})"
 
 
 def tables(name: str, runs: Runs) -> str:
     own, arms, differences = runs.experiment, [], []
     baseline, method = own.main_arms
     for test in ("test", *own.further_tests):
-        names = [WARM_UP, *own.arms] if test == "test" else [baseline, method]
+        names = [WARM_UP, *own.arms] if test == "test" else [WARM_UP, baseline, method]
         results = {arm: open_results(str(runs.folder / test / arm)) for arm in names}
         arms += [_arm_row(test, arm, found) for arm, found in results.items()]
         pairs = [(baseline, method), *((method, arm) for arm in names if arm not in (WARM_UP, baseline, method))]
-        pairs += [(WARM_UP, arm) for arm in (baseline, method) if WARM_UP in names]
+        pairs += [(WARM_UP, arm) for arm in (baseline, method)]
         differences += [_difference_row(test, *pair, results) for pair in pairs]
     first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
-    second = _table(("Tasks", "Difference", "Seeds", "Points", "95% interval", "p", "Smallest visible"), differences)
-    caveat = "A row with one seed compares two models. Its interval leaves out how runs differ by seed.\n"
-    return f"### {name.capitalize()}\n\n{first}\n{second}\n{caveat}"
+    second = _table(
+        ("Tasks", "Difference", "Seeds", "Points of success", "p", "Smallest visible", "Calls"), differences
+    )
+    text = f"### {name.capitalize()}\n\n{first}\n{second}"
+    if (model := runs.folder / "trm").exists():
+        text += f"\nThe reward model on held-out calls: {read_summary(model)['held_out']}\n"
+    return text
 
 
 def plot(studies: Mapping[str, Runs], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.2 * len(studies)), layout="constrained")
+    figure = Figure(figsize=(12, 3.2 * len(studies)), layout="constrained")
     for row, (name, runs) in zip(figure.subplots(len(studies), 2, squeeze=False), studies.items(), strict=True):
         for arm, settings in runs.experiment.arms.items():
             logs = (runs.run_of(arm, seed, runs.experiment.rate) / "metrics.jsonl" for seed in settings.seeds)
             by_seed = [[record for record in read_records(log) if record["phase"] == "train"] for log in logs]
             for axes, metric in zip(row, ("success", "calls"), strict=True):
-                means = [fmean(record[metric] for record in step) for step in zip(*by_seed, strict=True)]
-                axes.plot(range(1, len(means) + 1), means, "-" if len(by_seed) > 1 else ":", label=arm)
+                # A seed sets the warm-up and the tasks, so the arms with one are drawn beside that seed of the others.
+                values = np.array([[record[metric] for record in own] for own in by_seed])
+                steps = range(1, values.shape[1] + 1)
+                (line,) = axes.plot(steps, values[0], ":", label=f"{arm}, seed {settings.seeds[0]}")
+                if len(values) > 1:
+                    axes.plot(steps, values.mean(0), color=line.get_color(), label=f"{arm}, all seeds")
                 axes.set(title=f"{name}: {metric} per training episode", xlabel="step")
-        row[1].legend()
+        row[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(file, dpi=100)

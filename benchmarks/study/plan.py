@@ -24,26 +24,33 @@ class Experiment:
     budget: str
     rate: float
     arms: dict[str, Arm]
-    further_tests: dict[str, str] = field(default_factory=dict)  # For the first two arms.
+    further_tests: dict[str, str] = field(default_factory=dict)  # For the warm-up and the first two arms.
 
     @property
     def main_arms(self) -> list[str]:
         return list(self.arms)[:2]
 
 
-_GROUPS = "algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.log_useful_calls=false"
+# No group is dropped, so a denser reward gets no more optimiser steps. The KL term is left out to save its pass.
+_SHARED = (
+    "steps=6 algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.skip_flat_groups=false "
+    "algo.kl=0 algo.log_useful_calls=false"
+)
 EXPERIMENTS = {
     "filesystem": Experiment(
         env="env=filesystem env.level=easy sampling.max_new_tokens=64",
         warmup="env=filesystem env.level=easy warmup.episodes=128",
-        budget=f"steps=8 algo.tasks_per_step=12 {_GROUPS}",
+        budget=f"algo.tasks_per_step=12 {_SHARED}",
         rate=1e-5,
         arms={
             "correctness": Arm("reward=correctness"),
             "procedural": Arm("reward=procedural"),
             "outcome": Arm("reward=outcome", (0,)),
             "no-error": Arm("reward=procedural reward.weights.error=0", (0,)),
-            "no-order-and-state": Arm("reward=procedural reward.weights.order=0 reward.weights.state=0", (0,)),
+            # With one user turn, the outcome is the state term under another name.
+            "no-order-and-state": Arm(
+                "reward=procedural reward.weights.order=0 reward.weights.state=0 reward.weights.outcome=0", (0,)
+            ),
             "plain-ndcg": Arm("reward=procedural reward.forgive_detours=false reward.any_working_order=false", (0,)),
         },
         further_tests={"challenge": "env=filesystem env.level=easy env.split=challenge sampling.max_new_tokens=64"},
@@ -52,7 +59,7 @@ EXPERIMENTS = {
         env="env=search env.level=medium sampling.max_new_tokens=48",
         # A model that has never seen the Python tool scores 0 there, and then no transfer could show.
         warmup="env=mix env.parts.filesystem.weight=0 +env.parts.search.level=medium warmup.episodes=64",
-        budget=f"steps=8 algo.tasks_per_step=9 {_GROUPS}",
+        budget=f"algo.tasks_per_step=9 {_SHARED}",
         rate=1e-5,
         arms={
             "outcome": Arm("reward=outcome"),

@@ -1,6 +1,7 @@
 """Tests both papers' claims on a CPU, and writes a table and plots. Repeat the command to go on where it stopped."""
 
 import argparse
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +11,6 @@ from pathlib import Path
 
 import findings
 from plan import EXPERIMENTS, RATES, SEEDS, TEST_TASKS, TUNING_SEED, TUNING_TASKS, WARM_UP
-
 from runs import Runs
 
 Job = Callable[[], object]
@@ -19,11 +19,12 @@ Job = Callable[[], object]
 def tuning(runs: Runs, tasks: int) -> Iterator[Job]:
     """The baseline and the method each try every rate."""
 
-    def attempt(arm: str, rate: float) -> None:
-        env = f"{runs.experiment.env} env.split=validation"
-        runs.test(f"validation/{arm}-{rate:g}", runs.trained(arm, TUNING_SEED, rate), env, TUNING_SEED, tasks)
+    def validated(name: str, model: Callable[[], Path]) -> None:
+        runs.test(f"validation/{name}", model(), f"{runs.experiment.env} env.split=validation", TUNING_SEED, tasks)
 
-    return (partial(attempt, arm, rate) for arm in runs.experiment.main_arms for rate in RATES)
+    yield partial(validated, WARM_UP, partial(runs.warmed, TUNING_SEED))
+    for arm, rate in itertools.product(runs.experiment.main_arms, RATES):
+        yield partial(validated, f"{arm}-{rate:g}", partial(runs.trained, arm, TUNING_SEED, rate))
 
 
 def testing(runs: Runs, tasks: int) -> Iterator[Job]:
@@ -31,7 +32,8 @@ def testing(runs: Runs, tasks: int) -> Iterator[Job]:
 
     def tested(arm: str, seed: int) -> None:
         model = runs.warmed(seed) if arm == WARM_UP else runs.trained(arm, seed, own.rate)
-        for name, env in ({"test": own.env} | (own.further_tests if arm in own.main_arms else {})).items():
+        further = own.further_tests if arm in (WARM_UP, *own.main_arms) else {}
+        for name, env in ({"test": own.env} | further).items():
             runs.test(f"{name}/{arm}", model, env, seed, tasks)
 
     yield from (partial(tested, WARM_UP, seed) for seed in SEEDS)

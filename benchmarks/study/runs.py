@@ -40,7 +40,7 @@ class Runs:
         """One for all seeds, from rule labels on the training tasks."""
         data, out = self.folder / "trm-data", self.folder / "trm"
         policy = f"model={_quoted(self.warmed(TUNING_SEED))}"
-        _run(data, "collect", ["trm", "collect", *self.experiment.env.split(), policy, "tasks=80"])
+        _run(data, "collect", ["trm", "collect", *self.experiment.env.split(), policy, "tasks=80", "temperature=1.5"])
         _run(data, "label", ["trm", "label", f"data={_quoted(data)}"], has_out=False)
         base = [own for own in self.options if own.startswith("model=")]
         _run(out, "train", ["trm", "train", f"data={_quoted(data)}", *base])
