@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 SEEDS = (0, 1, 2)
 TEST_TASKS = 300
 WARM_UP = "warm-up"
-# The rate is chosen on validation tasks, with a seed that the study does not use.
-TUNING_SEED, TUNING_TASKS, RATES = 100, 150, (1e-5, 3e-5)
+STEPS = 12
+# The rate is chosen on validation tasks, after the first half of a run, with a seed that the study does not use.
+TUNING_SEED, TUNING_STEPS, TUNING_TASKS, RATES = 100, 6, 150, (1e-5, 3e-5)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Experiment:
 
 # No group is dropped, so a denser reward gets no more optimiser steps. The KL term is left out to save its pass.
 _SHARED = (
-    "steps=6 algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.skip_flat_groups=false "
+    "algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.skip_flat_groups=false "
     "algo.kl=0 algo.log_useful_calls=false"
 )
 EXPERIMENTS = {

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from plan import TUNING_SEED, WARM_UP, Experiment
+from plan import STEPS, TUNING_SEED, TUNING_STEPS, WARM_UP, Experiment
 
 _UNTESTED = ["eval.limit=1", "eval.validation_limit=0", "eval.split=validation"]
 
@@ -27,7 +27,8 @@ class Runs:
 
     def trained(self, arm: str, seed: int, rate: float) -> Path:
         own = self.experiment
-        options = [*f"{own.env} {own.budget} {own.arms[arm].options}".split(), *self.options]
+        steps = TUNING_STEPS if seed == TUNING_SEED else STEPS
+        options = [*f"{own.env} {own.budget} steps={steps} {own.arms[arm].options}".split(), *self.options]
         if "reward=trm" in options:
             options.append(f"reward.trm.model={_quoted(self.reward_model())}")
         start = [f"model={_quoted(self.warmed(seed))}", "warmup.episodes=0", f"seed={seed}", f"algo.lr={rate}"]
