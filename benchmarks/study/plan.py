@@ -42,7 +42,7 @@ EXPERIMENTS = {
         env="env=filesystem env.level=easy sampling.max_new_tokens=64",
         warmup="env=filesystem env.level=easy warmup.episodes=128",
         budget=f"algo.tasks_per_step=12 {_SHARED}",
-        rate=1e-5,
+        rate=3e-5,
         arms={
             "correctness": Arm("reward=correctness"),
             "procedural": Arm("reward=procedural"),
@@ -61,7 +61,7 @@ EXPERIMENTS = {
         # A model that has never seen the Python tool scores 0 there, and then no transfer could show.
         warmup="env=mix env.parts.filesystem.weight=0 +env.parts.search.level=medium warmup.episodes=64",
         budget=f"algo.tasks_per_step=9 {_SHARED}",
-        rate=1e-5,
+        rate=3e-5,  # The default. `--tune` has yet to be run for search.
         arms={
             "outcome": Arm("reward=outcome"),
             "trm": Arm("reward=trm algo.estimator=per_step"),
