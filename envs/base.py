@@ -34,7 +34,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     Args:
         tasks: A file, a Hugging Face data set or a list of rows. Without it, the environment's own tasks.
         split: Which part of the tasks to use. A file is used whole without it.
-        level: The difficulty of the environment's own tasks.
+        level: The difficulty of generated tasks. Those of a file have none.
         call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `toolrl`, `search_r1`
             or `torl`.
         system_prompt: Replaces the environment's own. An empty one leaves the system message out.

@@ -27,9 +27,14 @@ def _changes(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[dict[st
             yield from _changes(first, second, (*path, str(key)))
 
 
+def compared_fields(value: Any) -> dict[str, Any]:
+    """What `==` sees of a dataclass."""
+    return {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
+
+
 def _entries(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value):
-        return {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
+        return compared_fields(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, Set):  # Sorted, since its own order differs between processes.

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from .changes import compared_fields
 from .grading import Expectation
 from .world import World
 
@@ -60,7 +61,7 @@ def shortfall(world: World, expected: Expectation, unread: Counter[Hashable]) ->
 def _facts(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """That an entry exists is a fact apart from its value. An item of a list is one fact, wherever it stands."""
     if dataclasses.is_dataclass(value):
-        value = {own.name: getattr(value, own.name) for own in dataclasses.fields(value) if own.compare}
+        value = compared_fields(value)
     yield place, isinstance(value, Mapping)
     if isinstance(value, Mapping):
         for key, item in value.items():

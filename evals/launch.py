@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,6 +64,14 @@ def option_names(node: Any, prefix: str = "") -> Iterator[str]:
 def given_options() -> list[str]:
     """The names of the options on the command line."""
     return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
+
+
+def overlaid(stored: dict[str, Any], given: Options, prefix: str = "") -> DictConfig:
+    """A folder's options, with those of the command line that start with `prefix` in their place."""
+    options, asked = OmegaConf.create(stored), OmegaConf.create(asdict(given))
+    for name in (name for name in given_options() if name.startswith(prefix)):
+        OmegaConf.update(options, name, OmegaConf.select(asked, name))
+    return options
 
 
 def _refuse_typos(schema: type[Options], arguments: list[str]) -> None:

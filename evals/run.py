@@ -5,8 +5,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from toolgym.envs import InputError
 from toolgym.envs.tasks import fingerprint
 from toolgym.evals.best_of import choose_best, summarise_candidates
@@ -14,7 +12,7 @@ from toolgym.evals.build import load_suite, make_reward
 from toolgym.evals.config import RULES, EvalConfig
 from toolgym.evals.display import conversation
 from toolgym.evals.journal import play_missing
-from toolgym.evals.launch import anchor_paths, checked, given_options, launch
+from toolgym.evals.launch import anchor_paths, checked, given_options, launch, overlaid
 from toolgym.evals.metrics import check_failures, headline, score_all
 from toolgym.evals.players import evaluation_jobs, make_runner
 from toolgym.evals.run_folder import RunFolder, read_config, refuse_if_used
@@ -24,6 +22,7 @@ from toolgym.evals.summary import print_summary, summarise
 from toolgym.rewards.trm import annotate
 
 # Options that say how an evaluation is carried out, and not what it measures.
+# The last is missing from folders that are older than its term, and every episode is scored anew in any case.
 FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate", "reward.weights.step")
 logger = logging.getLogger("toolgym.evals")
 
@@ -84,10 +83,7 @@ def _resumed(given: EvalConfig, folder: Path) -> EvalConfig:
     stored = read_config(folder)
     if "best_of" not in stored:
         raise InputError(f"{folder} does not hold an evaluation.")
-    options, asked = OmegaConf.create(stored), OmegaConf.create(dataclasses.asdict(given))
-    for name in given_options():
-        OmegaConf.update(options, name, OmegaConf.select(asked, name))
-    return dataclasses.replace(checked(EvalConfig, options), resume=None, out=str(folder))
+    return dataclasses.replace(checked(EvalConfig, overlaid(stored, given)), resume=None, out=str(folder))
 
 
 def _settle_sampling(config: EvalConfig) -> None:

@@ -56,6 +56,15 @@ def lamps(tmp_path):
     return "own/lamps.py"
 
 
+@pytest.mark.parametrize(("listing", "shown"), [("brief", "\nring():"), ("full", '\n{"name": "ring"}')])
+def test_a_transcript_lists_its_tools_as_the_environment_does(lamps, model_folder, capsys, listing, shown):
+    Path(lamps).write_text(f"{LAMPS}\n    tool_listing = {listing!r}\n")
+    messages = [{"role": "user", "content": "Ring."}, {"role": "assistant", "content": "[ring()]"}]
+    write_lines(Path("chats.jsonl"), {"messages": messages, "tools": [{"name": "ring"}]})
+    toolgym("train", f"env={lamps}", f"model={model_folder}", "warmup.transcripts=chats.jsonl", "dry_run=true")
+    assert shown in capsys.readouterr().out
+
+
 def test_twenty_lines_train_evaluate_label_and_report_and_the_step_reward_reaches_the_advantages(
     lamps, options, tmp_path, monkeypatch
 ):

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pvariance
-from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from ..agents.trace import Trace
 from ..rewards import Score
 from .config import AlgoConfig, LearnerConfig
 from .estimators import centre, gae
-from .learner import Learner, make_trainable
+from .learner import ScalarLearner, make_trainable
 from .losses import clipped_value_loss
 from .policy_update import finite_means, minibatches
 
@@ -36,13 +35,12 @@ def token_rewards(trace: Trace, steps: Sequence[float]) -> list[float]:
     return rewards
 
 
-class Critic:
+class Critic(ScalarLearner):
     """It starts as a copy of the policy, with a new output."""
 
     def __init__(self, policy: Policy, algo: AlgoConfig, options: LearnerConfig, seed: int = 0) -> None:
         backbone = make_trainable(policy.frozen_copy(), options, policy.ranks, seed)
-        self.network = ScalarModel(backbone)
-        self.learner = Learner(backbone, options, algo.critic_lr or 0.0, self.network.head)
+        super().__init__(ScalarModel(backbone), options, algo.critic_lr or 0.0)
         self._algo = algo
 
     def start_from(self, scores: Sequence[Score]) -> None:
@@ -80,13 +78,6 @@ class Critic:
             return clipped_value_loss(values, old, returns, self._algo.value_clip).sum() / token_count
 
         return self.learner.accumulate([own.trace for own in examples], batch_loss)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.network.state_dict() | self.learner.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.network.load_state_dict(state)
-        self.learner.load_state_dict(state)
 
 
 def _errors(batch: Sequence[Valued]) -> list[float]:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..envs import InputError, TaskSet
 from ..envs.tasks import TaskList, content_of, fingerprint
@@ -14,19 +13,12 @@ from .transcripts import Transcript, read_transcripts
 logger = logging.getLogger(__name__)
 
 
-class Suites(NamedTuple):
-    train: Suite
-    validation: Suite
-    test: Suite
-    demonstrations: Suite  # Tasks with a route that the warm-up can show.
-
-
 @dataclass(frozen=True)
 class Data:
     train: Suite
     validation: Suite
     test: Suite
-    demonstrations: Suite
+    demonstrations: Suite  # Tasks with a route that the warm-up can show.
     transcripts: list[Transcript]
 
     def hashes(self, config: TrainConfig) -> dict[str, str]:
@@ -45,19 +37,21 @@ def load_data(config: TrainConfig) -> Data:
         if config.eval.tasks:
             raise InputError("A mix holds out some of each part's own tasks, so leave eval.tasks= out.")
         loaded = [_load_suites(part, config.eval) for part in parts.values()]
-        suites = Suites(*(mix(config.env, dict(zip(parts, same, strict=True))) for same in zip(*loaded, strict=True)))
+        suites = [mix(config.env, dict(zip(parts, same, strict=True))) for same in zip(*loaded, strict=True)]
     else:
         suites = _load_suites(config.env, config.eval)
-    train, test = suites.train.tasks, suites.test.tasks
-    logger.info("Tasks: %d to train on, %d held out for testing", len(train), min(len(test), config.eval.limit))
-    if not test:
+    train, validation, test, demonstrations = suites
+    tested = min(len(test.tasks), config.eval.limit)
+    logger.info("Tasks: %d to train on, %d held out for testing", len(train.tasks), tested)
+    if not test.tasks:
         logger.warning("No task can be held out, so no success is reported. Add tasks, or give eval.tasks=FILE.")
     else:
-        suites.test.probe()
-    return Data(*suites, read_transcripts(config.warmup.transcripts) if config.warmup.transcripts else [])
+        test.probe()
+    transcripts = read_transcripts(config.warmup.transcripts) if config.warmup.transcripts else []
+    return Data(train, validation, test, demonstrations, transcripts)
 
 
-def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
+def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> list[Suite]:
     def load(tasks: str | None, split: str | None) -> TaskSet:
         return load_tasks(own, tasks=tasks, split=split)
 
@@ -82,7 +76,7 @@ def _load_suites(own: EnvOptions, held_out: HeldOutConfig) -> Suites:
         train = _without_twins(train, "training", test, validation)
     if not train:
         raise InputError("No task is left to train on.")
-    return Suites(Suite(own, train), Suite(own, validation), Suite(own, test), _demonstrations(own, train))
+    return [Suite(own, train), Suite(own, validation), Suite(own, test), _demonstrations(own, train)]
 
 
 def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskList:

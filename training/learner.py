@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..agents import sharding
 from ..agents.policy import Policy, Readable
 from ..agents.ranks import Ranks
+from ..agents.scalar import ScalarModel
 from ..agents.trace import Trace
 from ..envs.errors import RunError
 from .config import LearnerConfig
@@ -112,3 +113,18 @@ class Learner:
 
     def _adapters(self) -> dict[str, Tensor]:
         return self.policy.adapters.parameters if self.policy.adapters else {}
+
+
+class ScalarLearner:
+    """What the critic and the reward model's fitter share. Unlike the policy's, their weights are part of the state."""
+
+    def __init__(self, network: ScalarModel, config: LearnerConfig, lr: float) -> None:
+        self.network = network
+        self.learner = Learner(network.backbone, config, lr, network.head)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.network.state_dict() | self.learner.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state)
+        self.learner.load_state_dict(state)

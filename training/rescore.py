@@ -16,7 +16,7 @@ from ..envs import Episode, InputError
 from ..evals.build import load_suite, reward_for
 from ..evals.config import RULES, CommandConfig, EnvConfig, Options, RewardConfig
 from ..evals.display import print_table
-from ..evals.launch import checked, given_options, launch
+from ..evals.launch import checked, given_options, launch, overlaid
 from ..evals.metrics import measure, score_all
 from ..evals.records import Record, episode_of, groups_of, read_records
 from ..evals.results import read_summary
@@ -104,10 +104,7 @@ def _reward_options(config: RescoreConfig, stored: dict[str, Any]) -> RewardConf
     if "reward" in given or not stored["reward"]["weights"]:
         return config.reward
     # The episodes hold the scores of the run's reward model already.
-    options, asked = OmegaConf.create({"reward": stored["reward"] | {"trm": {}}}), OmegaConf.structured(config)
-    for name in (name for name in given if name.startswith("reward.")):
-        OmegaConf.update(options, name, OmegaConf.select(asked, name))
-    return checked(RewardConfig, options.reward)
+    return checked(RewardConfig, overlaid({"reward": stored["reward"] | {"trm": {}}}, config, "reward.").reward)
 
 
 def _inherit_credit(config: RescoreConfig, stored: dict[str, Any]) -> None:

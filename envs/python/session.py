@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import BackendError, InputError
+from ..text import without_middle
 
 MAX_PRINTED_BYTES = 1 << 20
 MAX_OUTPUT_CHARS = 8000
@@ -137,7 +138,5 @@ def _failed(printed: bytearray, reason: str) -> Result:
 
 def _shown(printed: bytes | bytearray) -> str:
     """The output as text. If it is long its middle goes, since a traceback's last line says the most."""
-    text, half = printed.decode(errors="replace").rstrip(), MAX_OUTPUT_CHARS // 2
-    if len(text) <= MAX_OUTPUT_CHARS:
-        return text
-    return f"{text[:half]}\n[... {len(text) - 2 * half} characters cut ...]\n{text[-half:]}"
+    text = printed.decode(errors="replace").rstrip()
+    return without_middle(text, MAX_OUTPUT_CHARS, "\n[... {} characters cut ...]\n")

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...envs import Episode, Message
 from ...envs.matching import match_exactly, value_key
+from ...envs.text import without_middle
 from ...rewards import UserTurn, user_turns
 from ..records import Record, episode_of
 
@@ -28,10 +29,7 @@ def show_group(group: Sequence[Record], config: Mapping[str, Any]) -> list[dict[
 
 def _cut(text: Any) -> str:
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
-    half = MAX_CHARS // 2
-    return (
-        text if len(text) <= MAX_CHARS else f"{text[:half]} [... {len(text) - MAX_CHARS} characters ...] {text[-half:]}"
-    )
+    return without_middle(text, MAX_CHARS, " [... {} characters ...] ")
 
 
 def _written(call: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...agents.endpoint import Endpoint, Rejected
 from ...envs import Episode, Message
+from ...envs.text import without_middle
 from .labels import Label
 
 ATTEMPTS = 3
@@ -75,15 +76,10 @@ def request_for(episode: Episode) -> list[Message]:
             for call in calls:
                 count += 1
                 shown = {"call": count, "tool": call["name"], "arguments": call["arguments"]}
-                events.append(shown | {"result": _shortened(call["output"])})
+                events.append(shown | {"result": without_middle(call["output"], MAX_RESULT_CHARS, " [...] ")})
     record = json.dumps({"tools": episode.tools, "conversation": events}, ensure_ascii=False)
     content = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", record)
     return [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": content}]
-
-
-def _shortened(text: str) -> str:
-    half = MAX_RESULT_CHARS // 2
-    return text if len(text) <= MAX_RESULT_CHARS else f"{text[:half]} [...] {text[-half:]}"
 
 
 def read_verdict(reply: str, call_count: int) -> Label | None:

@@ -1,7 +1,6 @@
 """The reward model's update."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -11,14 +10,14 @@ from ...envs import Episode
 from ...rewards.trm import Label
 from ...rewards.trm.model import ToolCallRewardModel
 from ..config import LearnerConfig
-from ..learner import Learner
+from ..learner import ScalarLearner
 from ..policy_update import finite_means
 
 
-class Fitter:
+class Fitter(ScalarLearner):
     def __init__(self, model: ToolCallRewardModel, lr: float) -> None:
+        super().__init__(model.network, LearnerConfig(model.budget), lr)
         self.model = model
-        self.learner = Learner(model.network.backbone, LearnerConfig(model.budget), lr, model.network.head)
 
     def update(self, examples: Sequence[tuple[Episode, Label]]) -> dict[str, float]:
         loss = self.backward(examples)
@@ -36,15 +35,8 @@ class Fitter:
                 targets.append([next(weighted) for _ in reading.read_at])
 
         def batch_loss(indices: list[int]) -> Tensor:
-            logits = self.model.network([readings[index] for index in indices])
+            logits = self.network([readings[index] for index in indices])
             truth, weights = logits.new_tensor([pair for index in indices for pair in targets[index]]).unbind(1)
             return binary_cross_entropy_with_logits(logits, truth, weights, reduction="sum")
 
         return self.learner.accumulate(readings, batch_loss) if readings else None
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.model.network.state_dict() | self.learner.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.network.load_state_dict(state)
-        self.learner.load_state_dict(state)
