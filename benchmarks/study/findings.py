@@ -80,7 +80,7 @@ def tables(name: str, runs: Runs) -> str:
         names = [WARM_UP, *own.arms] if test == "test" else [WARM_UP, baseline, method]
         results = {arm: open_results(str(runs.folder / test / arm)) for arm in names}
         arms += [_arm_row(test, arm, found) for arm, found in results.items()]
-        pairs = [(baseline, method), *((method, arm) for arm in names if arm not in (WARM_UP, baseline, method))]
+        pairs = [(baseline, method), *((own.arms[arm].against or method, arm) for arm in names[3:])]
         pairs += [(WARM_UP, arm) for arm in (baseline, method)]
         differences += [_difference_row(test, *pair, results) for pair in pairs]
     first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
@@ -88,9 +88,20 @@ def tables(name: str, runs: Runs) -> str:
         ("Tasks", "Difference", "Seeds", "Points of success", "p", "Smallest visible", "Calls"), differences
     )
     text = f"### {name.capitalize()}\n\n{first}\n{second}"
-    if (model := runs.folder / "trm").exists():
-        text += f"\nThe reward model on held-out calls: {read_summary(model)['held_out']}\n"
-    return text
+    return f"{text}\n{_reward_model_table(model)}" if (model := runs.folder / "trm").exists() else text
+
+
+def _reward_model_table(folder: Path) -> str:
+    def cell(figure: float | None) -> str:
+        return "-" if figure is None else f"{figure:.3f}"
+
+    rows = (
+        [f"{name.replace('_', ' ')} ({own['calls']})", f"{own['useful']:.0%}"]
+        + [cell(own[scorer]["auroc"]) for scorer in ("model", "useful_unless_failed")]
+        for subsets in read_summary(folder)["held_out"].values()
+        for name, own in subsets.items()
+    )
+    return _table(("Held-out calls", "Useful", "The reward model's AUROC", "That of useful unless it failed"), rows)
 
 
 def plot(studies: Mapping[str, Runs], file: Path) -> None:

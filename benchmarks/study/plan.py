@@ -14,11 +14,12 @@ TUNING_SEED, TUNING_STEPS, TUNING_TASKS, RATES = 100, 6, 150, (1e-5, 3e-5)
 class Arm:
     options: str
     seeds: tuple[int, ...] = SEEDS
+    against: str | None = None  # The arm that it is compared with, if that is not the method.
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The first two arms are the baseline and the method. The others are compared with the method."""
+    """The first two arms are the baseline and the method. The others are its ablations."""
 
     env: str
     warmup: str
@@ -66,6 +67,9 @@ EXPERIMENTS = {
             "outcome": Arm("reward=outcome"),
             "trm": Arm("reward=trm algo.estimator=per_step"),
             "trm-pooled": Arm("reward=trm algo.estimator=pooled", (0,)),
+            # The paper's alpha may be too small to act in so few steps. These show what the term does when it counts.
+            "heavy": Arm("reward=trm algo.estimator=per_step reward.weights.trm=0.5", (0,)),
+            "heavy-pooled": Arm("reward=trm algo.estimator=pooled reward.weights.trm=0.5", (0,), against="heavy"),
         },
         further_tests={"python": "env=python env.level=easy sampling.max_new_tokens=64"},
     ),

@@ -65,7 +65,9 @@ def main() -> None:
         return
     text = "\n".join(findings.tables(name, runs) for name, runs in studies.items())
     hours = sum(json.loads(file.read_text())["seconds"] for file in folder.rglob(".*-*.json")) / 3600
-    (folder / "study.md").write_text(text := f"{text}\nThe runs in this folder took {hours:.1f} core-hours.\n")
+    text += "\nA row with one seed compares two models, so its interval leaves out how runs differ by seed.\n"
+    text += f"The runs in this folder took {hours:.1f} core-hours, not counting attempts that were stopped.\n"
+    (folder / "study.md").write_text(text)
     findings.plot(studies, folder / "study.png")
     print(text)
 
