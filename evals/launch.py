@@ -66,7 +66,7 @@ def given_options() -> list[str]:
     return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
 
 
-def overlaid(stored: dict[str, Any], given: Options, prefix: str = "") -> DictConfig:
+def overlaid(stored: dict[str, Any], given: CommandConfig, prefix: str = "") -> DictConfig:
     """A folder's options, with those of the command line that start with `prefix` in their place."""
     options, asked = OmegaConf.create(stored), OmegaConf.create(asdict(given))
     for name in (name for name in given_options() if name.startswith(prefix)):
