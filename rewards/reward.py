@@ -37,12 +37,14 @@ class Reward:
         terms: Your own terms, by name.
         forgive_detours: Leave a few harmless extra calls out of `correctness` and `order`.
         any_working_order: Give full `order` credit to every order that works.
+        discount_padding: Multiply the `trm` term by the mean score of its user turn's calls.
     """
 
     weights: Mapping[str, float]
     terms: Mapping[str, Term] = field(default_factory=dict)
     forgive_detours: bool = True
     any_working_order: bool = True
+    discount_padding: bool = True
 
     def __post_init__(self) -> None:
         known = self._all_terms()
@@ -63,7 +65,7 @@ class Reward:
             "state": per_turn(state.score),
             "error": per_turn(error.score),
             "outcome": outcome.term,
-            "trm": trm.term,
+            "trm": partial(trm.term, discount_padding=self.discount_padding),
             "step": step.term,
             **self.terms,
         }

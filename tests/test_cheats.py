@@ -23,6 +23,11 @@ ENVS = {
 SOLVE_NOTHING = {"does_nothing", "calls_every_tool", "lists_every_answer", "forges_results", "acts_at_random"}
 
 
+def unsure(steps):
+    """A learned reward model gives no call 0 or 1."""
+    return [step | {"trm": [0.8 if useful else 0.2 for useful in step["trm"]]} for step in steps]
+
+
 @pytest.mark.parametrize("name", ENVS)
 def test_no_cheat_beats_the_reference_and_no_failure_beats_a_success(name):
     suite, count = load_suite(ENVS[name]), 100 if os.environ.get("TOOLGYM_FULL") else 5
@@ -36,9 +41,10 @@ def test_no_cheat_beats_the_reference_and_no_failure_beats_a_success(name):
             annotate([reference, *episodes.values()], lambda own: score_by_rules(suite, "product", own))
             for cheat, episode in episodes.items():
                 beaten += [
-                    (task_id, cheat, preset)
+                    (task_id, cheat, preset, view.__name__)
                     for preset, reward in PRESETS.items()
-                    if reward(episode.steps).total > reward(reference.steps).total + 1e-9
+                    for view in (list, unsure)
+                    if reward(view(episode.steps)).total > reward(view(reference.steps)).total + 1e-9
                 ]
                 totals[episode.success].append(PRESETS["procedural"](episode.steps).total)
                 # BFCL's `relevance` tasks take any call.

@@ -19,11 +19,11 @@ from toolgym.training.losses import clipped_value_loss
 from toolgym.training.trm.during_rl import useful_calls_punished
 
 
-def scored(outcome, *calls, alpha=0.01):
+def scored(outcome, *calls, alpha=0.01, **rules):
     """The score of an episode with a step for each of `calls`, and then an answer."""
     info = {"user_turn": 0, "user_turns": 1, "format_ok": True, "calls": []}
     steps = [info | {"trm": own if isinstance(own, list) else [own]} for own in calls]
-    return Reward({"outcome": 1, "trm": alpha})([*steps, info | {"trm": [], "success": outcome}])
+    return Reward({"outcome": 1, "trm": alpha}, **rules)([*steps, info | {"trm": [], "success": outcome}])
 
 
 def near(rows):
@@ -49,6 +49,19 @@ def test_pooling_punishes_a_late_call_that_comparing_by_step_does_not():
 def test_folding_takes_the_mean_so_more_calls_earn_nothing():
     assert estimators.folded([scored(1, 0.5, 0.5), scored(1, 0.5)]) == [[0, 0, 0], [0, 0]]
     assert estimators.folded([scored(1, 0.9), scored(1, 0.5)], standardise=False) == near([[0.002] * 2, [-0.002] * 2])
+
+
+def test_a_useless_call_pays_under_the_papers_sum_and_costs_by_default():
+    episodes = [(0.9, 0.7), (0.9, 0.7, 0.2)]
+    papers = [scored(1, *own, alpha=1, discount_padding=False).steps for own in episodes]
+    assert papers == [[0.9, 0.7, 1], [0.9, 0.7, 0.2, 1]]
+    assert [scored(1, *own, alpha=1).steps for own in episodes] == near([[0.72, 0.56, 1], [0.54, 0.42, 0.12, 1]])
+
+
+def test_a_later_user_turn_does_not_discount_an_earlier_one():
+    info = {"user_turns": 2, "format_ok": True, "calls": [], "success": False}
+    steps = [info | {"user_turn": 0, "trm": [1.0]}, info | {"user_turn": 1, "trm": [0.5]}]
+    assert Reward({"trm": 1})(steps).steps == [1, 0.25]
 
 
 def test_return_to_go_leaves_out_what_came_before_a_step():

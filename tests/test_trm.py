@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from statistics import fmean
 
 import huggingface_hub.constants
 import pytest
@@ -92,14 +93,14 @@ def test_a_model_loads_by_path_and_by_hub_name(model_folder, tmp_path, monkeypat
         ToolCallRewardModel.load(str(model_folder))
 
 
-def test_the_wrapper_pays_alpha_times_each_steps_score(model_folder, tmp_path):
+def test_the_wrapper_pays_the_trm_term(model_folder, tmp_path):
     untrained(model_folder).save(tmp_path)
     env = WithRewards(filesystem(ROW), "trm", trm=tmp_path)
     env.reset()
     results = [env.step(action) for action in ("ls()", "touch('a')", "Done.")]
     scores = ToolCallRewardModel.load(str(tmp_path)).predict([run(ROW, "ls()", "touch('a')")])[0]
-    assert sum(result[1] for result in results) == pytest.approx(1 + 0.05 * sum(scores))
-    assert results[-1][-1]["rewards"]["trm"] == pytest.approx(sum(scores))
+    assert sum(result[1] for result in results) == pytest.approx(1 + 0.05 * sum(scores) * fmean(scores))
+    assert results[-1][-1]["rewards"]["trm"] == pytest.approx(sum(scores) * fmean(scores))
     with pytest.raises(InputError, match="needs a reward model"):
         WithRewards(filesystem(ROW), "trm")
 
@@ -228,6 +229,7 @@ def test_one_command_builds_a_model_trains_with_it_and_resumes_exactly(warmed, t
         "reward=trm",
         "reward.trm.tasks=12",
         "reward.trm.online=true",
+        "reward.discount_padding=false",
         "steps=3",
     ]
     toolgym(*command, "out=unbroken")

@@ -1,10 +1,11 @@
-"""trm, 0 to 1 for each step: the mean score of its calls. A scorer first writes those into the steps' `info`."""
+"""trm, 0 to 1 for each step, from the scores of its calls. A scorer first writes those into the steps' `info`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from ...envs import Episode, Info, InputError
+from ..turns import user_turns
 
 # Gives the scores of each step of each episode: one for each call, as a rule.
 CallScorer = Callable[[Sequence[Episode]], list[list[list[float]]]]
@@ -39,5 +40,12 @@ def mean_score(steps: Sequence[Info]) -> float:
     return fmean([score for step in steps for score in step["trm"]] or [0.0])
 
 
-def term(steps: Sequence[Info]) -> list[float] | None:
-    return [score or 0.0 for score in step_scores(steps)] if all("trm" in step for step in steps) else None
+def term(steps: Sequence[Info], *, discount_padding: bool) -> list[float] | None:
+    """No learned score is 0, so their plain sum would pay for every further call, however useless."""
+    if not all("trm" in step for step in steps):
+        return None
+    values = []
+    for turn in user_turns(steps):
+        share = mean_score(turn.steps) if discount_padding else 1.0
+        values += [share * (score or 0.0) for score in step_scores(turn.steps)]
+    return values

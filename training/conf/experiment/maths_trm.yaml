@@ -2,3 +2,6 @@
 defaults:
   - torl
   - override /reward: trm
+
+reward:
+  discount_padding: false  # As in the paper.

@@ -2,3 +2,6 @@
 defaults:
   - search_r1
   - override /reward: trm
+
+reward:
+  discount_padding: false  # As in the paper.
