@@ -62,7 +62,7 @@ EXPERIMENTS = {
         # A model that has never seen the Python tool scores 0 there, and then no transfer could show.
         warmup="env=mix env.parts.filesystem.weight=0 +env.parts.search.level=medium warmup.episodes=64",
         budget=f"algo.tasks_per_step=9 {_SHARED}",
-        rate=3e-5,  # The default. `--tune` has yet to be run for search.
+        rate=1e-5,
         arms={
             "outcome": Arm("reward=outcome"),
             "trm": Arm("reward=trm algo.estimator=per_step"),
