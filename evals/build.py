@@ -137,7 +137,7 @@ def reward_for(config: RewardConfig, episodes: Iterable[Sequence[Info]], alpha: 
     if config.weights.get("trm", 0) is None:
         config.weights["trm"] = alpha
     weights = {name: weight or 0.0 for name, weight in config.weights.items()}
-    reward = Reward(weights, terms, config.forgive_detours, config.any_working_order, config.discount_padding)
+    reward = Reward(weights, terms, config.forgive_detours, config.any_working_order, config.charge_useless_calls)
     if unfed := reward.unfed_terms(episodes):
         logger.warning("Some tasks cannot feed these reward terms, which are left out there: %s", ", ".join(unfed))
     return reward

@@ -73,7 +73,7 @@ class RewardConfig(Options):
     terms: dict[str, str] = field(default_factory=dict)  # Import paths of the user's own terms.
     forgive_detours: bool = True
     any_working_order: bool = True
-    discount_padding: bool = True
+    charge_useless_calls: bool = True
     trm: TrmConfig = field(default_factory=TrmConfig)
 
 
@@ -149,7 +149,9 @@ def reward_node(name: str, reward: Reward) -> RewardConfig:
     if reward is PRESETS["trm"]:
         weights["trm"] = None
     terms = dict.fromkeys(reward.terms, name)
-    return RewardConfig(name, weights, terms, reward.forgive_detours, reward.any_working_order, reward.discount_padding)
+    return RewardConfig(
+        name, weights, terms, reward.forgive_detours, reward.any_working_order, reward.charge_useless_calls
+    )
 
 
 ConfigStore.instance().store("eval_schema", EvalConfig)

@@ -56,6 +56,8 @@ def read_config(folder: Path) -> Any:
         raise InputError(f"{folder} is not a run folder: it has no config.yaml.")
     stored: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     check_version(stored.pop("version", None), file)
+    if stored.get("reward", {}).get("weights", {}).get("trm"):
+        stored["reward"].setdefault("charge_useless_calls", False)  # A folder without it was paid the plain scores.
     return stored
 
 

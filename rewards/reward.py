@@ -15,8 +15,8 @@ from .turns import Term, per_turn
 class Score:
     steps: list[float]  # The weighted reward of each step.
     terms: dict[str, float]  # Each term's unweighted sum, whatever its weight.
-    trm: list[float | None] = field(default_factory=list)  # Each step's unweighted `trm`, or None if it has none.
-    alpha: float = 0.0  # Its weight.
+    trm: list[float | None] = field(default_factory=list)  # The mean score of each step's calls, if it has one.
+    alpha: float = 0.0  # The weight of the `trm` term.
     by_step: dict[str, list[float]] = field(default_factory=dict)  # Each term's unweighted value in each step.
 
     @property
@@ -37,14 +37,14 @@ class Reward:
         terms: Your own terms, by name.
         forgive_detours: Leave a few harmless extra calls out of `correctness` and `order`.
         any_working_order: Give full `order` credit to every order that works.
-        discount_padding: Multiply the `trm` term by the mean score of its user turn's calls.
+        charge_useless_calls: Have a score under a half lower the `trm` term, where the paper pays every score.
     """
 
     weights: Mapping[str, float]
     terms: Mapping[str, Term] = field(default_factory=dict)
     forgive_detours: bool = True
     any_working_order: bool = True
-    discount_padding: bool = True
+    charge_useless_calls: bool = True
 
     def __post_init__(self) -> None:
         known = self._all_terms()
@@ -65,7 +65,7 @@ class Reward:
             "state": per_turn(state.score),
             "error": per_turn(error.score),
             "outcome": outcome.term,
-            "trm": partial(trm.term, discount_padding=self.discount_padding),
+            "trm": partial(trm.term, charge_useless_calls=self.charge_useless_calls),
             "step": step.term,
             **self.terms,
         }

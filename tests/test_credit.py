@@ -6,6 +6,8 @@ import random
 import pytest
 import torch
 from helpers import run, task
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny import branching_traces, tiny_model
 
 from toolgym.agents.policy import Policy
@@ -51,17 +53,26 @@ def test_folding_takes_the_mean_so_more_calls_earn_nothing():
     assert estimators.folded([scored(1, 0.9), scored(1, 0.5)], standardise=False) == near([[0.002] * 2, [-0.002] * 2])
 
 
-def test_a_useless_call_pays_under_the_papers_sum_and_costs_by_default():
-    episodes = [(0.9, 0.7), (0.9, 0.7, 0.2)]
-    papers = [scored(1, *own, alpha=1, discount_padding=False).steps for own in episodes]
-    assert papers == [[0.9, 0.7, 1], [0.9, 0.7, 0.2, 1]]
-    assert [scored(1, *own, alpha=1).steps for own in episodes] == near([[0.72, 0.56, 1], [0.54, 0.42, 0.12, 1]])
+def test_a_useless_call_is_paid_under_the_papers_rule_and_charged_by_default():
+    assert scored(1, 0.9, 0.7, 0.2, alpha=1, charge_useless_calls=False).steps == [0.9, 0.7, 0.2, 1]
+    assert scored(1, 0.9, 0.7, 0.2, alpha=1).steps == pytest.approx([0.8, 0.4, -0.6, 1])
 
 
-def test_a_later_user_turn_does_not_discount_an_earlier_one():
-    info = {"user_turns": 2, "format_ok": True, "calls": [], "success": False}
-    steps = [info | {"user_turn": 0, "trm": [1.0]}, info | {"user_turn": 1, "trm": [0.5]}]
-    assert Reward({"trm": 1})(steps).steps == [1, 0.25]
+def test_the_step_that_pads_has_less_to_come_than_the_one_that_answers():
+    answers, pads = estimators.return_to_go([scored(1, 0.9, 0.7), scored(1, 0.9, 0.7, 0.2)])
+    assert pads[2] < answers[2]
+
+
+@given(st.lists(st.floats(0, 1), max_size=5), st.lists(st.floats(0, 0.5), max_size=20), st.integers(0, 5))
+def test_padding_never_pays_and_trying_never_earns_less_than_not_trying(calls, padding, at):
+    padded = scored(0, *calls[:at], *padding, *calls[at:], alpha=1).total
+    assert -1e-9 <= padded <= scored(0, *calls, alpha=1).total + 1e-9
+
+
+def test_a_user_turn_is_not_charged_for_anothers_calls():
+    info = {"user_turns": 3, "format_ok": True, "calls": [], "success": False}
+    steps = [info | {"user_turn": turn, "trm": [score]} for turn, score in enumerate([1.0, 0.0, 1.0])]
+    assert Reward({"trm": 1})(steps).steps == [1, 0, 1]
 
 
 def test_return_to_go_leaves_out_what_came_before_a_step():

@@ -42,7 +42,7 @@ def test_a_preset_runs_a_step(name, algo, model_folder, tmp_path):
     )
     config = read_config(tmp_path / "run")
     assert (config["reward"]["name"], config["env"]["call_format"], config["algo"]["lr"]) == (reward, call_format, 1e-6)
-    assert config["reward"]["discount_padding"] == (reward != "trm")
+    assert config["reward"]["charge_useless_calls"] == (reward != "trm")
     (step,) = [own for own in lines(tmp_path / "run/metrics.jsonl") if own["phase"] == "train"]
     assert step["episodes"] == 2 * group_size and ("critic/loss" in step) == (algo == "ppo")
 

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from statistics import fmean
 
 import huggingface_hub.constants
 import pytest
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from tiny import tiny_model, tiny_tokenizer
 
 from toolgym.envs import InputError
-from toolgym.rewards import WithRewards
+from toolgym.rewards import Reward, WithRewards
 from toolgym.rewards.trm import Label
 from toolgym.rewards.trm.model import ToolCallRewardModel
 from toolgym.training import policy_update
@@ -93,14 +92,14 @@ def test_a_model_loads_by_path_and_by_hub_name(model_folder, tmp_path, monkeypat
         ToolCallRewardModel.load(str(model_folder))
 
 
-def test_the_wrapper_pays_the_trm_term(model_folder, tmp_path):
+def test_the_wrapper_pays_alpha_times_each_steps_score(model_folder, tmp_path):
     untrained(model_folder).save(tmp_path)
-    env = WithRewards(filesystem(ROW), "trm", trm=tmp_path)
+    env = WithRewards(filesystem(ROW), Reward({"outcome": 1, "trm": 0.05}, charge_useless_calls=False), trm=tmp_path)
     env.reset()
     results = [env.step(action) for action in ("ls()", "touch('a')", "Done.")]
     scores = ToolCallRewardModel.load(str(tmp_path)).predict([run(ROW, "ls()", "touch('a')")])[0]
-    assert sum(result[1] for result in results) == pytest.approx(1 + 0.05 * sum(scores) * fmean(scores))
-    assert results[-1][-1]["rewards"]["trm"] == pytest.approx(sum(scores) * fmean(scores))
+    assert sum(result[1] for result in results) == pytest.approx(1 + 0.05 * sum(scores))
+    assert results[-1][-1]["rewards"]["trm"] == pytest.approx(sum(scores))
     with pytest.raises(InputError, match="needs a reward model"):
         WithRewards(filesystem(ROW), "trm")
 
@@ -229,7 +228,7 @@ def test_one_command_builds_a_model_trains_with_it_and_resumes_exactly(warmed, t
         "reward=trm",
         "reward.trm.tasks=12",
         "reward.trm.online=true",
-        "reward.discount_padding=false",
+        "reward.charge_useless_calls=false",
         "steps=3",
     ]
     toolgym(*command, "out=unbroken")
@@ -266,6 +265,19 @@ def test_each_variant_moves_the_policy(warmed, tmp_path, choice):
     toolgym("train", *warmed, *choice.split(), "steps=1", "out=run")
     before, after = (load_file(tmp_path / f"run/{name}/model.safetensors") for name in ("reference", "model"))
     assert not torch.equal(before["model.norm.weight"], after["model.norm.weight"])
+
+
+def test_a_run_from_before_useless_calls_were_charged_keeps_its_reward(warmed, tmp_path):
+    plain = ["reward=trm", "reward.trm.model=rules", "reward.charge_useless_calls=false"]
+    toolgym("train", *warmed, *plain, "steps=1", "out=run")
+    file = tmp_path / "run/config.yaml"
+    file.write_text(older := file.read_text().replace("  charge_useless_calls: false\n", ""))
+    assert "charge" not in older
+    toolgym("rescore", "run", "out=rescored")
+    toolgym("train", "resume=run", "steps=2")
+    assert all(
+        "charge_useless_calls: false" in (tmp_path / own / "config.yaml").read_text() for own in ("run", "rescored")
+    )
 
 
 def test_only_contested_groups_get_advantages_if_that_is_asked(warmed, tmp_path):

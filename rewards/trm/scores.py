@@ -1,6 +1,7 @@
-"""trm, 0 to 1 for each step, from the scores of its calls. A scorer first writes those into the steps' `info`."""
+"""trm, for each step from the mean score of its calls. A scorer first writes those into the steps' `info`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -40,12 +41,16 @@ def mean_score(steps: Sequence[Info]) -> float:
     return fmean([score for step in steps for score in step["trm"]] or [0.0])
 
 
-def term(steps: Sequence[Info], *, discount_padding: bool) -> list[float] | None:
-    """No learned score is 0, so their plain sum would pay for every further call, however useless."""
+def term(steps: Sequence[Info], *, charge_useless_calls: bool = True) -> list[float] | None:
     if not all("trm" in step for step in steps):
         return None
-    values = []
-    for turn in user_turns(steps):
-        share = mean_score(turn.steps) if discount_padding else 1.0
-        values += [share * (score or 0.0) for score in step_scores(turn.steps)]
-    return values
+    if not charge_useless_calls:
+        return [score or 0.0 for score in step_scores(steps)]
+    return [value for turn in user_turns(steps) for value in _net_payments(turn.steps)]
+
+
+def _net_payments(steps: Sequence[Info]) -> list[float]:
+    """No learned score is 0, so plain scores would pay for any further call. One under a half is charged instead."""
+    balances = accumulate((0.0 if score is None else 2 * score - 1 for score in step_scores(steps)), initial=0.0)
+    # A debt is never collected, or not trying would beat trying and failing.
+    return [max(0.0, after) - max(0.0, before) for before, after in pairwise(balances)]

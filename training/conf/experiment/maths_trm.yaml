@@ -4,4 +4,4 @@ defaults:
   - override /reward: trm
 
 reward:
-  discount_padding: false  # As in the paper.
+  charge_useless_calls: false  # As in the paper.
