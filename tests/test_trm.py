@@ -104,6 +104,13 @@ def test_the_wrapper_pays_alpha_times_each_steps_score(model_folder, tmp_path):
         WithRewards(filesystem(ROW), "trm")
 
 
+def test_the_wrappers_preset_charges_for_a_useless_call():
+    env = WithRewards(filesystem(ROW), "trm", trm=lambda _episodes: [[[0.2], [0.9], []]])
+    env.reset()
+    results = [env.step(action) for action in ("ls()", "touch('a')", "Done.")]
+    assert sum(result[1] for result in results) == pytest.approx(1 + 0.05 * (-0.6 + 0.8))
+
+
 def test_the_figures_of_a_model_and_of_both_baselines():
     rows = [(0.9, True, False), (0.6, False, False), (0.6, True, False), (0.2, False, True)]
     found = quality.report(("x", quality.Prediction(*row)) for row in rows)["x"]

@@ -80,7 +80,8 @@ def tables(name: str, runs: Runs) -> str:
         names = [WARM_UP, *own.arms] if test == "test" else [WARM_UP, baseline, method]
         results = {arm: open_results(str(runs.folder / test / arm)) for arm in names}
         arms += [_arm_row(test, arm, found) for arm, found in results.items()]
-        pairs = [(baseline, method), *((own.arms[arm].against or method, arm) for arm in names[3:])]
+        ablations = (arm for arm in names if arm not in (WARM_UP, baseline, method))
+        pairs = [(baseline, method), *((own.arms[arm].against or method, arm) for arm in ablations)]
         pairs += [(WARM_UP, arm) for arm in (baseline, method)]
         differences += [_difference_row(test, *pair, results) for pair in pairs]
     first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
