@@ -13,8 +13,9 @@ from .actions import read_action
 from .changes import describe_changes
 from .errors import InputError, unknown
 from .formats import get_format
-from .grading import check_task, judge_turn, replay_references
+from .grading import Expectation, check_task, judge_turn, replay_references
 from .necessity import necessary_calls
+from .progress import GoalTracker, ReferenceTracker, Tracker
 from .protocols import InlineFormat
 from .replies import Reply
 from .rows import Row
@@ -49,6 +50,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     tool_listing: Listing = "brief"
     table_columns: Collection[str] = ()  # The columns that mark the header of a CSV file of tasks.
     task_file: str | None = None  # Its own tasks, beside the module that sets this.
+    _expectations: Sequence[Expectation] = ()
 
     def __init_subclass__(cls) -> None:
         # Not inherited, since a subclass may add a slow tool.
@@ -181,6 +183,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self._step_count = self._turn_steps = 0
         self._verdicts: list[bool] = []
         self._turn_calls: list[CallRecord] = []
+        self._tracker = self._track(0)
         self._running = True
 
         schemas = [copy.deepcopy(tool.schema) for tool in self.offered.values()]
@@ -192,9 +195,9 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self._step_count += 1
         self._turn_steps += 1
         before = self.snapshot() if reply.calls else None
-        records = [self.run_call(call) for call in reply.calls]
+        records = [self._run_tracked(call) for call in reply.calls]
         self._turn_calls += copy.deepcopy(records)
-        info |= {"calls": records, "format_ok": reply.well_formed} | self._own_reward(records)
+        info |= {"calls": records, "format_ok": reply.well_formed} | self._step_facts(records)
         if any(record["changed_state"] for record in records):
             info["changes"] = describe_changes(self.goal_state(before), self.goal_state(self.snapshot()))
 
@@ -213,16 +216,32 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
             return self._stop(messages, info | ({} if ends_turn else self._end_turn(None)), "max_steps")
         if ends_turn:
             info |= self._begin_turn(len(self._verdicts))
+            self._tracker = self._track(len(self._verdicts))
             messages.append({"role": "user", "content": self.task.turns[len(self._verdicts)].user})
         return messages, 0.0, False, False, info
 
-    def _own_reward(self, calls: Sequence[CallRecord]) -> Info:
+    def _track(self, turn: int) -> Tracker | None:
+        """What follows the progress of a user turn that is about to begin, if anything can."""
+        if not self._expectations:
+            return None
+        expected = self._expectations[turn]
+        goal = expected.turn.goal
+        return ReferenceTracker(self, expected) if goal is None else GoalTracker(self, goal)
+
+    def _run_tracked(self, call: Call) -> CallRecord:
+        record = self.run_call(call)
+        if self._tracker:
+            self._tracker.add(copy.deepcopy(record))
+        return record
+
+    def _step_facts(self, calls: Sequence[CallRecord]) -> Info:
+        facts = {"progress": self._tracker.share} if self._tracker else {}
         if type(self).step_reward is ToolEnv.step_reward:
-            return {}
+            return facts
         value = self.step_reward(copy.deepcopy(calls))
         if not hasattr(value, "__float__") or not math.isfinite(value):
             raise InputError(f"step_reward of {type(self).__name__} must give a finite number, not {value!r}.")
-        return {"step_reward": float(value)}
+        return facts | {"step_reward": float(value)}
 
     def _read_action(self, action: Action) -> Reply:
         return read_action(action, self.call_format)
@@ -239,7 +258,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     def truncate(self) -> StepResult:
         """End the episode in place of a step, because the agent ran out of tokens. Nothing that it began is run."""
-        info = self._open_step() | {"calls": [], "format_ok": False} | self._own_reward([])
+        info = self._open_step() | {"calls": [], "format_ok": False} | self._step_facts([])
         return self._stop([], info | self._end_turn(None), "max_tokens")
 
     def _open_step(self) -> Info:
@@ -251,7 +270,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         facts = self.judge(len(self._verdicts), self._turn_calls, reply)
         self._verdicts.append(facts["state_ok"])
         self._turn_calls, self._turn_steps = [], 0
-        return facts
+        return (self._tracker.achievements(facts) if self._tracker else {}) | facts
 
     def _stop(self, messages: list[Message], info: Info, reason: StopReason) -> StepResult:
         self._running = False

@@ -24,6 +24,7 @@ class Expectation:
     calls: list[CallRecord]
     reads: list[CallRecord]
     only_navigates: bool
+    states: list[Any]  # The snapshot after each call.
 
 
 def replay_references(world: World, task: Task) -> list[Expectation]:
@@ -35,13 +36,15 @@ def replay_references(world: World, task: Task) -> list[Expectation]:
 def _replay(world: World, turn: Turn, number: int) -> Expectation:
     start = world.snapshot()
     calls, reads = [], []
+    states: list[Any] = []
     for call in turn.reference:
-        before = world.snapshot()
+        before = states[-1] if states else start
         record = world.run_call(call)
         if record["error"]:
             raise InputError(f"turn {number}: the reference call {call.name} fails with {record['output']}")
         calls.append(record)
-        if world.snapshot() == before and record["output"] != "null":
+        states.append(world.snapshot())
+        if states[-1] == before and record["output"] != "null":
             reads.append(record)
     if turn.must_read is not None:
         asked = {call_key({"name": call.name, "arguments": world.bind(call)}) for call in turn.must_read}
@@ -50,7 +53,7 @@ def _replay(world: World, turn: Turn, number: int) -> Expectation:
         reads = [record for record in reads if call_key(record) in asked]
     end = world.snapshot()
     only_navigates = bool(calls) and not reads and not any(record["changed_state"] for record in calls)
-    return Expectation(turn, start, end, calls, reads, only_navigates)
+    return Expectation(turn, start, end, calls, reads, only_navigates, states)
 
 
 def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str | None) -> Info:

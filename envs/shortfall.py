@@ -10,7 +10,7 @@ from .changes import compared_fields
 from .grading import Expectation
 from .world import World
 
-_VALUE, _ORDER, _ABSENT = object(), object(), object()
+VALUE, _ORDER, ABSENT = object(), object(), object()
 
 Place = tuple[Hashable, ...]
 
@@ -37,38 +37,38 @@ def shortfall(world: World, expected: Expectation, unread: Counter[Hashable]) ->
     if expected.turn.goal is not None:
         return Shortfall(set() if world.goal_met(expected.turn.goal) else {()}, unread)
     start, found, goal = (
-        dict(_facts(state if expected.only_navigates else world.goal_state(state)))
+        dict(facts_of(state if expected.only_navigates else world.goal_state(state)))
         for state in (expected.start, world.snapshot(), expected.end)
     )
 
     def differ(first: Mapping[Place, Any], second: Mapping[Place, Any], place: Place) -> bool:
-        return bool(first.get(place, _ABSENT) != second.get(place, _ABSENT))
+        return bool(first.get(place, ABSENT) != second.get(place, ABSENT))
 
     def holds_value(facts: Mapping[Place, Any], place: Place) -> bool:
         """A blank one is what a new entry starts with, and says nothing."""
-        return place[-1:] == (_VALUE,) and bool(facts.get(place))
+        return place[-1:] == (VALUE,) and bool(facts.get(place))
 
     places = {place for place in found.keys() | goal.keys() if differ(found, goal, place)}
     return Shortfall(
         places,
         unread,
         damage={p for p in places if not differ(start, goal, p) or (holds_value(found, p) and differ(start, found, p))},
-        leftovers={place: found[place] if holds_value(found, place) else _ABSENT for place in places - goal.keys()},
+        leftovers={place: found[place] if holds_value(found, place) else ABSENT for place in places - goal.keys()},
         lacking=[goal[place] for place in places if holds_value(goal, place)],
     )
 
 
-def _facts(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def facts_of(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """That an entry exists is a fact apart from its value. An item of a list is one fact, wherever it stands."""
     if dataclasses.is_dataclass(value):
         value = compared_fields(value)
     yield place, isinstance(value, Mapping)
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _facts(item, (*place, key))
+            yield from facts_of(item, (*place, key))
     elif isinstance(value, list | tuple | Set):
         yield (*place, _ORDER), value
         for item, count in Counter(map(repr, value)).items():
             yield from (((*place, item, copy), True) for copy in range(count))
     else:
-        yield (*place, _VALUE), value
+        yield (*place, VALUE), value

@@ -11,6 +11,7 @@ from ..envs import Info, InputError, TaskSet, ToolEnv, play_reference, plugins
 from ..envs.errors import unknown
 from ..envs.mixture import MixedEnv, MixedTasks
 from ..rewards import PRESETS, Reward, Term
+from ..rewards.reward import RULE_SWITCHES
 from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
 
 logger = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ def reward_for(config: RewardConfig, episodes: Iterable[Sequence[Info]], alpha: 
     if config.weights.get("trm", 0) is None:
         config.weights["trm"] = alpha
     weights = {name: weight or 0.0 for name, weight in config.weights.items()}
-    reward = Reward(weights, terms, config.forgive_detours, config.any_working_order, config.charge_useless_calls)
+    reward = Reward(weights, terms, **{rule: getattr(config, rule) for rule in RULE_SWITCHES})
     if unfed := reward.unfed_terms(episodes):
         logger.warning("Some tasks cannot feed these reward terms, which are left out there: %s", ", ".join(unfed))
     return reward

@@ -7,6 +7,7 @@ from hydra.core.config_store import ConfigStore
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..rewards import PRESETS, Reward
+from ..rewards.reward import RULE_SWITCHES
 
 RULES = "rules"  # In place of a reward model, the rule labels themselves.
 TargetName = Annotated[str, Field(pattern="^(product|necessity|quality|outcome)$")]
@@ -74,6 +75,7 @@ class RewardConfig(Options):
     forgive_detours: bool = True
     any_working_order: bool = True
     charge_useless_calls: bool = True
+    match_by_effect: bool = True
     trm: TrmConfig = field(default_factory=TrmConfig)
 
 
@@ -149,9 +151,7 @@ def reward_node(name: str, reward: Reward) -> RewardConfig:
     if reward is PRESETS["trm"]:
         weights["trm"] = None
     terms = dict.fromkeys(reward.terms, name)
-    return RewardConfig(
-        name, weights, terms, reward.forgive_detours, reward.any_working_order, reward.charge_useless_calls
-    )
+    return RewardConfig(name, weights, terms, **{rule: getattr(reward, rule) for rule in RULE_SWITCHES})
 
 
 ConfigStore.instance().store("eval_schema", EvalConfig)

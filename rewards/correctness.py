@@ -1,4 +1,4 @@
-"""correctness, 0 to 1: ToolRL's match of names, keys and values, blind to order."""
+"""correctness, 0 to 1, blind to order: what the calls achieved, or else ToolRL's match of their text."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,16 @@ from ..envs.matching import value_key
 from .turns import UserTurn
 
 
-def score(turn: UserTurn, *, forgive_detours: bool) -> float | None:
+def by_effect(turn: UserTurn, *, forgive_detours: bool) -> float | None:
+    """What was achieved, over what was needed plus the calls that achieved nothing."""
+    if (needed := turn.needed) is None:
+        return None
+    achieved = turn.achieved
+    spare = len(turn.without_detours(achieved) if forgive_detours else turn.calls) - len(achieved)
+    return sum(map(len, achieved.values())) / (needed + spare) if needed else float(not spare)
+
+
+def by_text(turn: UserTurn, *, forgive_detours: bool) -> float | None:
     reference, calls = turn.reference, turn.calls
     if reference is None:
         return None

@@ -7,8 +7,10 @@ from functools import partial
 
 from ..envs import Info, InputError
 from ..envs.errors import unknown
-from . import correctness, error, format, order, outcome, state, step, trm
+from . import correctness, error, format, order, outcome, progress, state, step, trm
 from .turns import Term, per_turn
+
+RULE_SWITCHES = ("forgive_detours", "any_working_order", "charge_useless_calls", "match_by_effect")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Reward:
         forgive_detours: Leave a few harmless extra calls out of `correctness` and `order`.
         any_working_order: Give full `order` credit to every order that works.
         charge_useless_calls: Have a score under a half lower the `trm` term, where the paper pays every score.
+        match_by_effect: In `correctness` and `order`, credit a call for what it achieved. If false, its text is
+            compared with the reference's, as in ToolRL.
     """
 
     weights: Mapping[str, float]
@@ -45,6 +49,7 @@ class Reward:
     forgive_detours: bool = True
     any_working_order: bool = True
     charge_useless_calls: bool = True
+    match_by_effect: bool = True
 
     def __post_init__(self) -> None:
         known = self._all_terms()
@@ -58,11 +63,14 @@ class Reward:
 
     def _all_terms(self) -> dict[str, Term]:
         forgive = self.forgive_detours
+        match = correctness.by_effect if self.match_by_effect else correctness.by_text
+        rules = {"any_working_order": self.any_working_order, "match_by_effect": self.match_by_effect}
         return {
             "format": per_turn(format.score),
-            "correctness": per_turn(partial(correctness.score, forgive_detours=forgive)),
-            "order": per_turn(partial(order.score, forgive_detours=forgive, any_working_order=self.any_working_order)),
+            "correctness": per_turn(partial(match, forgive_detours=forgive)),
+            "order": per_turn(partial(order.score, forgive_detours=forgive, **rules)),
             "state": per_turn(state.score),
+            "progress": progress.term,
             "error": per_turn(error.score),
             "outcome": outcome.term,
             "trm": partial(trm.term, charge_useless_calls=self.charge_useless_calls),
@@ -104,8 +112,10 @@ class Reward:
 _TOOLRL = {"format": 0.05, "correctness": 0.3}
 PRESETS = {
     "outcome": Reward({"outcome": 1.0}),
-    "correctness": Reward(_TOOLRL, forgive_detours=False),
-    "procedural": Reward(_TOOLRL | {"order": 0.3, "error": 0.3, "state": 1.0, "outcome": 1.0, "step": 1.0}),
+    "correctness": Reward(_TOOLRL, forgive_detours=False, match_by_effect=False),
+    "procedural": Reward(
+        _TOOLRL | {"order": 0.3, "error": 0.3, "state": 0.5, "progress": 0.5, "outcome": 1.0, "step": 1.0}
+    ),
     "trm": Reward({"outcome": 1.0, "trm": 0.05}),
 }
 

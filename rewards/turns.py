@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..envs import CallRecord, Info
+from ..envs.matching import match_exactly
 
 # A term gives one number per step, or None if the task cannot feed it.
 Term = Callable[[Sequence[Info]], Sequence[float] | None]
@@ -27,6 +28,22 @@ class UserTurn:
     def reference(self) -> Sequence[Mapping[str, Any]] | None:
         return self.end.get("reference")
 
+    @property
+    def needed(self) -> int | None:
+        """How many things the calls had to achieve, or None if the task does not say."""
+        count: int | None = self.end.get("needed", None if self.reference is None else len(self.reference))
+        return count
+
+    @property
+    def achieved(self) -> dict[int, list[int]]:
+        """For each call that achieved some of them, by its position, their indices."""
+        if "achieved" in self.end:
+            return {position: indices for position, indices in enumerate(self.end["achieved"]) if indices}
+        # Where effects are not known, only a call that equals the reference's is sure to have its effect.
+        calls, were_run = self.calls, not self.end.get("calls_are_answer")
+        matches = match_exactly(self.reference or (), calls)
+        return {at: [index] for at, index in matches.items() if not (were_run and calls[at]["error"])}
+
     def is_harmless(self, call: CallRecord) -> bool:
         """Where calls are graded and not run, a spare one is a further guess."""
         return not (call["changed_state"] or self.end.get("calls_are_answer"))
@@ -35,7 +52,7 @@ class UserTurn:
         """The positions of the calls that count. Unmatched calls that changed nothing are free, up to a point."""
         calls = self.calls
         detours = [index for index, call in enumerate(calls) if index not in matched and self.is_harmless(call)]
-        free = set(detours[: len(self.reference or ()) + 2])
+        free = set(detours[: max(self.needed or 0, len(self.reference or ())) + 2])
         return [index for index in range(len(calls)) if index not in free]
 
 

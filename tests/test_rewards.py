@@ -11,6 +11,7 @@ from toolgym.envs import InputError, play
 from toolgym.rewards import PRESETS, Reward, WithRewards, per_turn
 
 PROCEDURAL, TOOLRL = PRESETS["procedural"], PRESETS["correctness"]
+BY_TEXT = dataclasses.replace(PROCEDURAL, match_by_effect=False)
 CHAIN = {"a": "do('a')", "b": "do('b', ['a'])", "c": "do('c', ['b'])", "l": "look()", "w": "do('stray')"}
 TWO_TURNS = {
     "id": "t",
@@ -63,22 +64,25 @@ def test_positions_and_defaults_are_bound_before_matching():
 
 
 @pytest.mark.parametrize(
-    ("letters", "expected"),
+    ("letters", "by_text", "by_effect"),
     [
-        ("abc", 1),
-        ("labc", 1),
-        ("acb", 0.9725),
-        ("bac", 0.9225),
-        ("ab", 0.8950),
-        ("cab", 0.8175),
-        ("cba", 0.7900),
-        ("wabc", 0.6979),
-        ("abcw", 1),
-        ("babc", 1),
+        ("abc", 1, 1),
+        ("labc", 1, 1),
+        # A call that comes too early fails, and so earns what leaving it out does.
+        ("acb", 0.9725, 0.8950),
+        ("bac", 0.9225, 0.6300),
+        ("ab", 0.8950, 0.8950),
+        ("a", 0.6300, 0.6300),
+        ("cab", 0.8175, 0.8950),
+        ("cba", 0.7900, 0.6300),
+        ("wabc", 0.6979, 0.6979),
+        ("abcw", 1, 1),
+        ("babc", 1, 1),
     ],
 )
-def test_order_of_a_chain(letters, expected):
-    assert chain_terms(letters)["order"] == pytest.approx(expected, abs=5e-5)
+def test_order_of_a_chain(letters, by_text, by_effect):
+    found = [chain_terms(letters, reward)["order"] for reward in (BY_TEXT, PROCEDURAL)]
+    assert found == pytest.approx([by_text, by_effect], abs=5e-5)
 
 
 def test_any_order_that_works_is_ideal_unless_switched_off():
@@ -89,7 +93,7 @@ def test_any_order_that_works_is_ideal_unless_switched_off():
 
 
 def test_plain_ndcg_puts_a_harmless_look_below_a_full_reversal():
-    plain = dataclasses.replace(PROCEDURAL, forgive_detours=False)
+    plain = dataclasses.replace(BY_TEXT, forgive_detours=False)
     assert [round(chain_terms(letters, plain)["order"], 3) for letters in ("labc", "cba")] == [0.698, 0.790]
 
 
@@ -106,7 +110,7 @@ def test_all_90_interleavings_of_three_touch_echo_pairs_are_ideal():
 def test_detours_are_free_up_to_the_reference_length_plus_two():
     free, costly = chain_terms("l" * 5 + "abc"), chain_terms("l" * 6 + "abc")
     assert (free["correctness"], free["order"]) == (1, 1)
-    assert (costly["correctness"], costly["order"]) == pytest.approx((9.75 / 10, 0.6979), abs=5e-5)
+    assert (costly["correctness"], costly["order"]) == pytest.approx((3 / 4, 0.6979), abs=5e-5)
     assert chain_terms("labc", TOOLRL)["correctness"] == pytest.approx(9.75 / 10)
 
 
@@ -131,10 +135,12 @@ def test_error_and_format(calls, error, format):
     assert (terms["error"], terms["format"]) == (error, format)
 
 
-def test_terms_land_on_each_turns_last_step_and_unreached_turns_score_nothing():
+def test_progress_lands_on_its_own_step_other_terms_on_a_turns_last_and_unreached_turns_score_nothing():
     first = ["mkdir('d')", "mv('f', 'd')", "Done."]
-    assert PROCEDURAL(run(TWO_TURNS, *first, "touch('g')").steps).steps == pytest.approx([0, 0, 0.825, 0, 1.825])
-    assert PROCEDURAL(run(TWO_TURNS, *first, max_steps=3).steps).steps == pytest.approx([0, 0, 0.825])
+    # The first turn has five facts: the folder, and that the file and its text left one place and are in another.
+    paid = [0.05, 0.2, 0.575]
+    assert PROCEDURAL(run(TWO_TURNS, *first, "touch('g')").steps).steps == pytest.approx([*paid, 0.25, 1.575])
+    assert PROCEDURAL(run(TWO_TURNS, *first, max_steps=3).steps).steps == pytest.approx(paid)
 
 
 MOVES = ["mkdir('d')", "mv('f', 'd')", "touch('g')", "Done.", "ls()", "nope()", "[ls(", "rm('g')", "cp('f', 'd')"]
@@ -156,7 +162,8 @@ def test_every_success_beats_every_failure_and_the_wrapper_pays_the_total(insert
         if terminated or truncated:
             break
     score = PROCEDURAL(infos)
-    assert paid == pytest.approx(score.steps)
+    assert sum(paid) == pytest.approx(score.total)
+    assert not any(reward for reward, step in zip(paid, infos, strict=True) if "state_ok" not in step)
     assert info["rewards"] == score.terms
     assert score.total >= 1.7 if info["success"] else score.total < 1.65
 
@@ -167,7 +174,9 @@ def test_the_wrapper_takes_weights_and_reports_every_term():
     env.step("touch('a')")
     _, reward, _, _, info = env.step("Done.")
     assert reward == 2.5
-    assert info["rewards"] == {"format": 1, "correctness": 1, "order": 1, "state": 1, "error": 0, "outcome": 1}
+    assert info["rewards"] == {"error": 0} | dict.fromkeys(
+        ("format", "correctness", "order", "state", "progress", "outcome"), 1
+    )
 
 
 def test_gymnasiums_time_limit_scores_as_our_own_does():

@@ -110,12 +110,16 @@ class BFCLEnv(DescribedEnv):
 
     def prepare(self) -> None:
         self._results: Counter[str] = Counter()
-        self._expectations = []
+        expectations = []
         with self.rehearsal(self.state):
             for turn in self.task.turns:
                 self._expect(turn)
-                start, calls = self.state, list(map(self.run_call, turn.reference))
-                self._expectations.append(Expectation(turn, start, self.state, calls, calls, only_navigates=False))
+                start, calls, states = self.state, [], []
+                for call in turn.reference:
+                    calls.append(self.run_call(call))
+                    states.append(self.state)
+                expectations.append(Expectation(turn, start, self.state, calls, calls, False, states))
+        self._expectations = expectations
         self._expect(self.task.turns[0])
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
