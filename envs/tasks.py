@@ -58,7 +58,10 @@ def draws(size: int, seed: str, start: int, count: int) -> list[int]:
 
 def fingerprint(items: Iterable[object]) -> str:
     def encode(value: Any) -> Any:
-        return vars(value) if dataclasses.is_dataclass(value) else getattr(value, "__qualname__", str(value))
+        if not dataclasses.is_dataclass(value):
+            return getattr(value, "__qualname__", str(value))
+        skipped = {field.name for field in dataclasses.fields(value) if not field.metadata.get("fingerprint", True)}
+        return {name: item for name, item in vars(value).items() if name not in skipped}
 
     digest = hashlib.sha256()
     for item in items:

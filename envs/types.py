@@ -58,6 +58,9 @@ class Task:
     setup: Mapping[str, Any] = field(default_factory=dict)  # What the environment builds its first state from.
     tools: tuple[str, ...] | None = None  # None offers every tool.
     max_steps: int | None = None
+    # These two help with training. They change neither the prompt nor the verdict, so fingerprints leave them out.
+    solution: str = field(default="", metadata={"fingerprint": False})  # A question's worked solution.
+    intermediates: tuple[str, ...] = field(default=(), metadata={"fingerprint": False})  # Values on the way.
 
 
 @dataclass
