@@ -1,5 +1,6 @@
 """Messages as tokens, under a model's own chat template."""
 
+import copy
 import itertools
 import json
 import re
@@ -26,15 +27,18 @@ _PLAIN_TEMPLATE = (
     "{% if m.role == 'system' %}{{ m.content + '\\n\\n' }}"
     "{% elif m.role == 'user' %}{{ 'User: ' + m.content + '\\n' }}"
     "{% elif m.role == 'assistant' %}{{ 'Assistant:' + m.content + eos_token + '\\n' }}{% endif %}"
-    "{% endfor %}Assistant:"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+# The first line of a saved model's template, and the key in its tokenizer's config that says how it was trained.
+SAVED_HEADER = "{#- Written by toolgym. It wraps the base model's template, to prompt the model as in training. -#}"
+SAVED_KEY = "toolgym"
 
 
 class Chat:
     """Renders a prompt once, and then only what follows each reply. What was sampled is never encoded again.
 
     Args:
-        tokenizer: A transformers tokenizer.
+        tokenizer: A transformers tokenizer. That of a model which toolgym saved gives the defaults of its training.
         call_format: Without it, the format that the template teaches, or `python` if it teaches none that we read.
         stop_ids: Further tokens that end a reply.
         use_template: If false, the prompt is plain text. By default it is so for `torl`, and for `search_r1` on a
@@ -48,6 +52,10 @@ class Chat:
         stop_ids: Iterable[int] = (),
         use_template: bool | None = None,
     ) -> None:
+        tokenizer, trained = _as_in_training(tokenizer)
+        if trained and call_format in (None, trained["call_format"]):
+            call_format = trained["call_format"]
+            use_template = trained["use_template"] if use_template is None else use_template
         chosen = get_format(call_format) if call_format else None
         self._inline = chosen if isinstance(chosen, InlineFormat) else None
         if use_template is None:
@@ -74,7 +82,7 @@ class Chat:
             "system": [{"role": "system", "content": _PROBE}, _USER],
             "tool": [_USER, {"role": "assistant", "content": "Hello."}, result],
         }
-        self._as_user = {"user"} | {role for role, trial in trials.items() if _PROBE not in self._try(trial)}
+        self.user_roles = {"user"} | {role for role, trial in trials.items() if _PROBE not in self._try(trial)}
         self._reply_prefix = "<think>" if self._render([_USER]).rstrip().endswith("<think>") else ""
 
         after_reply = self._encode(self._render([_USER, _REPLY, _USER]).partition(_PROBE)[2])
@@ -83,6 +91,10 @@ class Chat:
             raise InputError(f"The chat template of {tokenizer.name_or_path} has no token that ends a reply.")
         self._closing = after_reply[: end + 1]
         self.stop_ids = frozenset({after_reply[end], tokenizer.eos_token_id, *stop_ids} - {None})
+
+    def template(self, *, has_tools: bool) -> str:
+        """The Jinja source that renders messages."""
+        return str(self.tokenizer.get_chat_template(self._template, [] if has_tools else None))
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Schema], listing: Listing = "brief") -> list[int]:
         """The first messages of an episode, up to where the model's reply starts."""
@@ -158,7 +170,7 @@ class Chat:
         """Messages in a role that the template refuses or drops become the user's. Neighbours share a frame."""
         adapted: list[Message] = []
         for message in messages:
-            role = "user" if message["role"] in self._as_user else message["role"]
+            role = "user" if message["role"] in self.user_roles else message["role"]
             joins = role == "user" or (role == "tool" and not self.template_has_tools)
             if joins and adapted and adapted[-1]["role"] == role:
                 adapted[-1]["content"] += "\n" + message["content"]
@@ -195,6 +207,16 @@ class Chat:
             if any(read.name == _PROBE and read.keywords for read in call_format.parse(written).calls):
                 return call_format
         return None
+
+
+def _as_in_training(tokenizer: Any) -> tuple[Any, dict[str, Any] | None]:
+    """A saved model's tokenizer with the base model's templates, and how it was trained. A replaced template stays."""
+    trained = tokenizer.init_kwargs.get(SAVED_KEY)
+    if not (trained and str(tokenizer.chat_template).startswith(SAVED_HEADER)):
+        return tokenizer, None
+    restored = copy.copy(tokenizer)
+    vars(restored).update(trained["original"])
+    return restored, trained
 
 
 def _are_results(messages: Sequence[Message]) -> bool:
