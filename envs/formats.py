@@ -86,11 +86,14 @@ class ToolRL(Hermes):
         return calls if calls and not body[start:].strip() else [*calls, json_call(body[start:])]
 
     def say(self, text: str) -> str:
-        return f"<think> No call is needed. </think>\n<response> {text} </response>"
+        return self.with_reasoning("No call is needed.", f"<response> {text} </response>")
+
+    def with_reasoning(self, reasoning: str, text: str) -> str:
+        return f"<think> {reasoning} </think>\n{text}"
 
     def render(self, calls: Sequence[Call]) -> str:
         lines = "".join(_dump({"name": call.name, "parameters": call.keywords}) + "\n" for call in calls)
-        return f"<think> This needs a tool. </think>\n<tool_call>\n{lines}</tool_call>"
+        return self.with_reasoning("This needs a tool.", f"<tool_call>\n{lines}</tool_call>")
 
 
 class _Bracketed(CallFormat):

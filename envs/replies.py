@@ -83,6 +83,10 @@ class CallFormat(ABC):
         """A reply without calls, as the model should write it."""
         return text
 
+    def with_reasoning(self, reasoning: str, text: str) -> str:
+        """A reply that opens with its reasoning, as the model should write it."""
+        return f"<think>\n{reasoning}\n</think>\n\n{text}"
+
     @abstractmethod
     def render(self, calls: Sequence[Call]) -> str:
         """Calls with keyword arguments, as the model should write them."""

@@ -1,42 +1,84 @@
 """The user's own chat transcripts, for the warm-up."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..agents.chat import Chat
+from ..agents.trace import Trace
 from ..envs import Call, CallFormat, InputError, Message, Schema
 from ..envs.actions import content_text
+from ..envs.columns import nested
 from ..envs.errors import unknown
 from ..envs.formats import TOOL_FORMATS
 from ..envs.literals import json_call
 from ..envs.rows import Row, fields_of
 from ..envs.sources import read_rows
+from ..envs.types import Listing
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A message of a transcript, and what the row holds beside its text."""
+
+    message: Message
+    calls: list[Call]
+    reasoning: str
+    is_trained: bool
+
+    def written(self, call_format: CallFormat) -> Message:
+        """The message with its reasoning and its calls written out as the model is to write them."""
+        if self.message["role"] != "assistant":
+            return self.message
+        original = self.message["content"]
+        inline_reasoning, text = _split_reasoning(original)
+        reasoning, calls = inline_reasoning or self.reasoning, self.calls
+        if not calls:
+            readings = ((form, form.parse(original)) for form in (call_format, *TOOL_FORMATS))
+            form, reply = next((pair for pair in readings if pair[1].calls and pair[1].well_formed), (None, None))
+            if reply and form is not call_format:
+                text, calls = reply.text, reply.calls
+                if any(call.positional for call in calls):
+                    raise InputError(f"calls need keyword arguments to be rewritten in the {call_format.name} format")
+            elif not call_format.parse(original).well_formed:
+                stock_reasoning, text = _split_reasoning(call_format.say(text))
+                reasoning = reasoning or stock_reasoning
+            elif inline_reasoning or not reasoning:
+                return self.message
+        if calls:
+            # A format that demands reasoning brings a stock line of it.
+            stock_reasoning, rendered = _split_reasoning(call_format.render(calls))
+            reasoning, text = reasoning or stock_reasoning, f"{text}\n{rendered}".strip()
+        return self.message | {"content": call_format.with_reasoning(reasoning, text) if reasoning else text}
+
+
+def _split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning that opens a text, and the rest of it."""
+    reasoning, closed, rest = text.lstrip().partition("</think>")
+    if closed and reasoning.startswith("<think>"):
+        return reasoning.removeprefix("<think>").strip(), rest.lstrip()
+    return "", text
 
 
 @dataclass(frozen=True)
 class Transcript:
     row: Row
-    turns: list[tuple[Message, list[Call]]]  # Each message, and its structured calls.
+    entries: list[Entry]
     tools: list[Schema] | None
 
     def messages(self, call_format: CallFormat) -> list[Message]:
-        """The messages with their calls written out as the model is to write them."""
-        return [_written(message, calls, call_format) for message, calls in self.turns]
+        return [entry.written(call_format) for entry in self.entries]
 
-
-def _written(message: Message, calls: list[Call], call_format: CallFormat) -> Message:
-    text = message["content"]
-    if message["role"] == "assistant" and not calls:
-        readings = (form.parse(text) for form in (call_format, *TOOL_FORMATS))
-        found = next(((rank, reply) for rank, reply in enumerate(readings) if reply.calls and reply.well_formed), None)
-        if found and found[0] > 0:
-            text, calls = found[1].text, found[1].calls
-            if any(call.positional for call in calls):
-                raise InputError(f"calls need keyword arguments to be rewritten in the {call_format.name} format")
-        elif not call_format.parse(text).well_formed:
-            return message | {"content": call_format.say(text)}
-    return message | {"content": f"{text}\n{call_format.render(calls)}".strip()} if calls else message
+    def trace(self, chat: Chat, tools: Sequence[Schema], listing: Listing) -> Trace:
+        """The tokens to train on. `tools` are offered if the row has none. A reply of weight 0 is only context."""
+        trace = chat.transcript(self.messages(chat.call_format), tools if self.tools is None else self.tools, listing)
+        replies = (entry for entry in self.entries if entry.message["role"] == "assistant")
+        return replace(
+            trace, spans=[span for span, reply in zip(trace.spans, replies, strict=True) if reply.is_trained]
+        )
 
 
 def read_transcripts(file: str) -> list[Transcript]:
@@ -45,40 +87,54 @@ def read_transcripts(file: str) -> list[Transcript]:
     for row in read_rows(file):
         with row.blamed():
             fields = fields_of(row.value, "a transcript")
-            if not isinstance(fields.get("messages"), list):
+            if not isinstance(messages := nested(fields.get("messages")), list):
                 raise InputError('a transcript needs "messages", as a list')
-            turns = [_read_message(value, number) for number, value in enumerate(fields["messages"], 1)]
-            roles = [message["role"] for message, _ in turns]
+            entries = [_read_message(value, number) for number, value in enumerate(messages, 1)]
+            roles = [entry.message["role"] for entry in entries]
             if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:
                 raise InputError("a transcript needs a user message, and an assistant message after it")
-            transcripts.append(Transcript(row, turns, _read_tools(fields.get("tools"))))
+            if not any(entry.is_trained for entry in entries):
+                raise InputError("every assistant message has the weight 0, so there is nothing to train on")
+            transcripts.append(Transcript(row, entries, _read_tools(fields.get("tools", fields.get("functions")))))
     return transcripts
 
 
-def _read_message(value: Any, number: int) -> tuple[Message, list[Call]]:
+def _read_message(value: Any, number: int) -> Entry:
     try:
         fields = fields_of(value, "it")
         role = str(fields.get("role")).lower()
         if role not in _ROLES:
             raise unknown("role", fields.get("role"), _ROLES)
-        entries = fields.get("tool_calls", [])
-        if not isinstance(entries, list):
-            raise InputError("tool_calls must be a list")
-        calls = [json_call(entry.get("function", entry) if isinstance(entry, dict) else entry) for entry in entries]
-        for problem in (call.syntax_error for call in calls if call.syntax_error):
-            raise InputError(f"cannot read a call: {problem}")
-        text = content_text(fields.get("content"))
+        calls, text = _read_calls(fields), content_text(fields.get("content"))
         if role == "assistant" and not text and not calls:
             raise InputError('the assistant has neither "content" nor "tool_calls"')
+        reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), "")
+        if not isinstance(reasoning, str):
+            raise InputError(f"its reasoning must be text, not {type(reasoning).__name__}")
+        weight = fields.get("weight", 1) if role == "assistant" else 0
+        if weight not in (0, 1):
+            raise InputError(f"a weight is 0 or 1, not {weight!r}")
     except ValueError as error:
         raise InputError(f"message {number}: {error}") from None
     labels: Message = {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
-    return {"role": _ROLES[role], "content": text, **labels}, calls
+    return Entry({"role": _ROLES[role], "content": text, **labels}, calls, reasoning.strip(), bool(weight))
 
 
-def _read_tools(tools: Any) -> list[Schema] | None:
-    if tools is None:
+def _read_calls(fields: Mapping[str, Any]) -> list[Call]:
+    """`function_call` is the older field, for a single call."""
+    entries = nested(fields.get("tool_calls")) or ([fields["function_call"]] if fields.get("function_call") else [])
+    if not isinstance(entries, list):
+        raise InputError("tool_calls must be a list")
+    calls = [json_call(entry.get("function", entry) if isinstance(entry, dict) else entry) for entry in entries]
+    if problem := next((call.syntax_error for call in calls if call.syntax_error), None):
+        raise InputError(f"cannot read a call: {problem}")
+    return calls
+
+
+def _read_tools(value: Any) -> list[Schema] | None:
+    if value in (None, ""):
         return None
+    tools = nested(value)
     functions = [t.get("function", t) if isinstance(t, dict) else t for t in tools] if isinstance(tools, list) else [0]
     if not all(isinstance(function, dict) and "name" in function for function in functions):
         raise InputError('"tools" must be a list of function schemas, each with a name')
