@@ -17,14 +17,18 @@ def toolgym(*arguments: str) -> None:
     subprocess.run([Path(sys.executable).with_name("toolgym"), *arguments], check=True, stdout=subprocess.DEVNULL)
 
 
-def seconds_to_open(browser: Browser, file: Path) -> float:
-    """Until the first episode is shown."""
+def seconds_to_show(browser: Browser, file: Path) -> tuple[float, float]:
+    """Until the first episode is shown, and from typing a task's id until that task is shown."""
     with browser.new_context() as context:
         page, started = context.new_page(), time.perf_counter()
         page.goto(file.as_uri())
         page.wait_for_selector("article")
-        seconds = time.perf_counter() - started
-    return seconds
+        opened = time.perf_counter() - started
+        task, started = page.locator("#rows td:first-child").last.inner_text(), time.perf_counter()
+        page.fill("[name=task]", task)
+        page.locator("#task").get_by_text(task, exact=True).wait_for()
+        filtered = time.perf_counter() - started
+    return opened, filtered
 
 
 def main() -> None:
@@ -36,9 +40,10 @@ def main() -> None:
             started = time.perf_counter()
             toolgym("view", str(run))
             written, page = time.perf_counter() - started, run / "report.html"
-            opened = median(seconds_to_open(browser, page) for _ in range(REPEATS))
+            opened, filtered = map(median, zip(*(seconds_to_show(browser, page) for _ in range(REPEATS)), strict=True))
             size = page.stat().st_size / 1e6
-            print(f"{count} episodes: {size:.1f} MB, written in {written:.1f} s, open in {opened:.2f} s")
+            times = f"written in {written:.1f} s, open in {opened:.2f} s, filtered in {filtered:.2f} s"
+            print(f"{count} episodes: {size:.1f} MB, {times}")
 
 
 if __name__ == "__main__":

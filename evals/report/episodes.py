@@ -5,13 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ...envs import Episode, Message
-from ...envs.matching import match_exactly, value_key
+from ...envs import Message
 from ...envs.text import without_middle
+from ...envs.types import Schema
 from ...rewards import UserTurn, user_turns
 from ..records import Record, episode_of
+from .matches import Match, differing, nearest
+from .reasons import why_failed
 
 MAX_CHARS = 4000
+_STEP_FACTS = ("format_ok", "state_ok", "order_ok", "changes", "progress")
 _FORMULAS = {
     "per_step": "the standing in its group of the reward without the reward model, plus the weighted standings of its "
     "scores from this step on, each among the group's scores for the same step.",
@@ -23,8 +26,27 @@ _FORMULAS = {
 }
 
 
-def show_group(group: Sequence[Record], config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [_show(record, config["reward"]) | {"why": _why(record, group, config.get("algo", {}))} for record in group]
+class Chunk:
+    """Groups that the page unpacks together. An episode names its tools by their places in the chunk's list."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.groups: list[list[dict[str, Any]]] = []
+        self._reward, self._algo = config["reward"], config.get("algo", {})
+        self._tools: dict[str, int] = {}
+
+    def add(self, group: Sequence[Record]) -> None:
+        shown = [_show(record, self._reward) | {"credit": _credit(record, group, self._algo)} for record in group]
+        for episode, record in zip(shown, group, strict=True):
+            episode["tools"] = self._places(record["tools"])
+            for step, info in zip(episode["steps"], record["steps"], strict=False):
+                step["new_tools"] = self._places(info.get("new_tools", ()))
+        self.groups.append(shown)
+
+    def content(self) -> dict[str, Any]:
+        return {"groups": self.groups, "tools": [_tool(json.loads(schema)) for schema in self._tools]}
+
+    def _places(self, schemas: Sequence[Schema]) -> list[int]:
+        return [self._tools.setdefault(json.dumps(schema), len(self._tools)) for schema in schemas]
 
 
 def _cut(text: Any) -> str:
@@ -32,23 +54,42 @@ def _cut(text: Any) -> str:
     return without_middle(text, MAX_CHARS, " [... {} characters ...] ")
 
 
+def _tool(schema: Schema) -> dict[str, str]:
+    function = schema.get("function", schema)
+    parameters = function.get("parameters") or {}
+    return {
+        "name": _cut(function["name"]),
+        "keys": _cut(", ".join(parameters.get("properties") or ())),
+        "description": _cut(function.get("description") or ""),
+        "parameters": _cut(json.dumps(parameters, ensure_ascii=False)),
+    }
+
+
 def _written(call: Mapping[str, Any]) -> str:
     arguments = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call["arguments"].items())
     return _cut(f"{call['name']}({arguments})") if call["name"] else "(not readable)"
 
 
+def _said(messages: Sequence[Message]) -> list[list[str]]:
+    return [[message["role"], _cut(message.get("content") or message.get("tool_calls") or "")] for message in messages]
+
+
 def _show(record: Record, reward: Mapping[str, Any]) -> dict[str, Any]:
     episode, score = episode_of(record), record.get("score") or {}
-    before, replies = _split_messages(episode)
-    steps = [
-        step | {"before": [[own["role"], _cut(own["content"])] for own in asked], "text": _cut(reply["content"] or "")}
-        for step, asked, reply in zip(_steps(episode, reward), before, replies, strict=False)
-    ]
-    for index, step in enumerate(steps):
+    turns = [(turn, Match(turn, reward.get("match_by_effect", False))) for turn in user_turns(episode.steps)]
+    steps = [step for turn, match in turns for step in _steps(turn, match, reward["forgive_detours"])]
+    # A task's history may hold replies too.
+    replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    replies = replies[len(replies) - len(steps) :]
+    for index, (step, place) in enumerate(zip(steps, replies, strict=False)):
+        reply, between = episode.messages[place], episode.messages[replies[index - 1] + 1 : place] if index else []
+        step["before"] = _said([message for message in between if message["role"] != "tool"])
+        step["text"] = _cut(reply["content"] or "")
+        step["reasoning"] = _cut(reply.get("reasoning_content") or reply.get("reasoning") or "")
         step["terms"] = [
             [name, values[index], reward["weights"].get(name) or 0.0]
             for name, values in score.get("by_step", {}).items()
-            if values[index] or "state_ok" in episode.steps[index]
+            if values[index] or "state_ok" in step
         ]
         step["reward"] = score["steps"][index] if score else None
         step["advantage"] = record["advantages"][index] if record.get("advantages") else None
@@ -59,78 +100,84 @@ def _show(record: Record, reward: Mapping[str, Any]) -> dict[str, Any]:
         "stop": episode.steps[-1].get("stop_reason") if episode.steps else None,
         "reward": record.get("reward"),
         "terms": [[name, value, reward["weights"].get(name) or 0.0] for name, value in score.get("terms", {}).items()],
+        "opening": _said(episode.messages[: replies[0] if replies else None]),
+        "verdicts": list(_verdicts(turns)),
         "steps": steps,
     }
 
 
-def _split_messages(episode: Episode) -> tuple[list[list[Message]], list[Message]]:
-    """For each step what came before it, results aside, and its reply. A task's history may hold replies too."""
-    places = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
-    places = places[len(places) - len(episode.steps) :]
-    spans = zip([0, *(place + 1 for place in places)], places, strict=False)
-    before = [[own for own in episode.messages[start:end] if own["role"] != "tool"] for start, end in spans]
-    return before, [episode.messages[place] for place in places]
+def _verdicts(turns: Sequence[tuple[UserTurn, Match]]) -> Iterator[dict[str, Any]]:
+    """The answer and the gold of each turn that has them, and the reason for each that failed."""
+    for turn, match in turns:
+        end = turn.end
+        verdict: dict[str, Any] = {"answer": _cut(end["answer"])} if "answer" in end else {}
+        if gold := end.get("gold"):
+            verdict["gold"] = list(map(_cut, gold if isinstance(gold, list) else [gold]))
+        if "state_ok" in end and not end["state_ok"]:
+            verdict["reason"] = _cut(why_failed(turn, match))
+        elif "stop_reason" in end and end["user_turn"] + 1 < end["user_turns"]:
+            verdict["reason"] = f"A limit ended the episode here, and the task has {end['user_turns']} turns."
+        if verdict:
+            yield verdict | {"turn": end["user_turn"] + 1 if end["user_turns"] > 1 else None}
 
 
-def _steps(episode: Episode, reward: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for turn in user_turns(episode.steps):
-        matched = match_exactly(turn.reference or (), turn.calls)
-        marks = iter(_marks(turn, matched, reward["forgive_detours"]))
-        reference = [[_written(call), index in matched.values()] for index, call in enumerate(turn.reference or ())]
-        for step in turn.steps:
-            scores = (
-                step.get("trm", ()) if len(step.get("trm", ())) == len(step["calls"]) else [None] * len(step["calls"])
-            )
-            calls = [
-                {"call": _written(call), "output": _cut(call["output"]), "error": call["error"], "trm": trm}
-                | next(marks)
-                for call, trm in zip(step["calls"], scores, strict=True)
+def _steps(turn: UserTurn, match: Match, forgives: bool) -> Iterator[dict[str, Any]]:
+    marks = _marks(turn, match, forgives)
+    for step in turn.steps:
+        scores = step.get("trm", ()) if len(step.get("trm", ())) == len(step["calls"]) else [None] * len(step["calls"])
+        calls = [
+            {"call": _written(call), "output": _cut(call["output"]), "error": call["error"], "trm": trm} | next(marks)
+            for call, trm in zip(step["calls"], scores, strict=True)
+        ]
+        facts = {name: step[name] for name in _STEP_FACTS if name in step}
+        if step is turn.end and turn.reference is not None:
+            facts["reference"] = [
+                [_written(call), index not in match.unmade] for index, call in enumerate(turn.reference)
             ]
-            facts = {
-                name: own for name, own in step.items() if name in ("format_ok", "state_ok", "order_ok", "changes")
-            }
-            if step is turn.end:
-                facts |= {"reference": reference} if turn.reference is not None else {}
-                facts |= {"answer": _cut(step["answer"])} if "answer" in step else {}
-            yield {"calls": calls, **facts}
+        yield {"calls": calls, **facts}
 
 
-def _marks(turn: UserTurn, matched: Mapping[int, int], forgives: bool) -> Iterator[dict[str, str | None]]:
+def _marks(turn: UserTurn, match: Match, forgives: bool) -> Iterator[dict[str, str | None]]:
     """How each call stands to the reference, and the reference call that it is nearest to."""
     reference = turn.reference or ()
-    counted = set(turn.without_detours(matched))
-    unmade = [call for index, call in enumerate(reference) if index not in matched.values()]
-    for index, call in enumerate(turn.calls):
+    counted = set(turn.without_detours(match.credited))
+    unmade = [reference[index] for index in match.unmade]
+    for position, call in enumerate(turn.calls):
         near = None
         if turn.reference is None:
             mark = None
-        elif index in matched:
-            mark = f"call {matched[index] + 1} of the reference's {len(reference)}"
+        elif position in match.equal:
+            mark = f"call {match.equal[position] + 1} of the reference's {len(reference)}"
+            mark += "" if position in match.credited else ", but not credited"
+        elif position in match.credited:
+            numbers = " and ".join(str(index + 1) for index in match.credited[position])
+            mark = f"has the effect of call {numbers} of the reference's {len(reference)}"
         else:
-            mark = "a detour, forgiven" if forgives and index not in counted else "not in the reference"
-            if alike := [own for own in unmade if own["name"] == call["name"]]:
-                near = min(alike, key=lambda own: len(_differing(own, call)))
-                mark += f"; it differs in {', '.join(_differing(near, call))}"
+            mark = "a detour, forgiven" if forgives and position not in counted else "not in the reference"
+            if near := nearest(call, unmade):
+                mark += f"; it differs in {', '.join(differing(near, call))}"
         yield {"mark": mark and _cut(mark), "near": _written(near) if near else None}
 
 
-def _differing(wanted: Mapping[str, Any], call: Mapping[str, Any]) -> list[str]:
-    first, second = wanted["arguments"], call["arguments"]
-    return [key for key in first | second if value_key(first.get(key, ...)) != value_key(second.get(key, ...))]
-
-
-def _why(record: Record, group: Sequence[Record], algo: Mapping[str, Any]) -> str | None:
+def _credit(record: Record, group: Sequence[Record], algo: Mapping[str, Any]) -> str | None:
     if record["failure"] or not record.get("advantages"):
         return None
-    played = [own for own in group if not own["failure"]]
-    if algo.get("contested_only") and len({own["success"] for own in played}) < 2:
+    if record.get("imitated") and algo.get("imitation"):
+        return "No advantage: the group has no success, so the task's demonstration was trained on in its place."
+    played = [member for member in group if not member["failure"]]
+    if algo.get("contested_only") and len({member["success"] for member in played}) < 2:
         return "No advantage: algo.contested_only leaves out a group that lacks a success or a failure."
-    if not any(value for own in played for value in own["advantages"]):
+    if not any(value for member in played for value in member["advantages"]):
         return "No advantage: the rewards of this group's episodes do not differ."
     name = "ppo" if algo.get("name") == "ppo" else algo.get("estimator") or "grpo"
-    if name != "grpo":
+    if name not in ("grpo", "gigpo"):
         return f"A step's advantage is {_FORMULAS.get(name) or f'what {name} gives it.'}"
-    totals = [own["reward"] for own in played]
+    totals = [member["reward"] for member in played]
     gap = f"{record['reward']:.3f} less the group's mean of {fmean(totals):.3f}"
-    scale = f", over its deviation of {stdev(totals):.3f}" * algo.get("standardise", True)
+    scale = f", over its standard deviation of {stdev(totals):.3f}" * algo.get("standardise", True)
+    if name == "gigpo":
+        return (
+            f"A step's advantage is the episode's (its reward of {gap}{scale}), plus the standing of its discounted "
+            "return among the group's steps that start from the same state."
+        )
     return f"Every step gets the episode's advantage: its reward of {gap}{scale}."

@@ -1,0 +1,120 @@
+"""The top of the page: what a run is, how far it has come, its success rates and its curves."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...envs.bfcl.categories import family_of
+from ..metrics import own_metrics
+from ..rates import rates
+from ..records import read_records
+from ..results import read_summary
+from ..suites import set_of
+
+_TESTS = {"base": "Base model", "before_rl": "After the warm-up", "final": "After RL", "eval": "Success"}
+# The series that each phase is drawn in. Warm-up steps are not RL steps, so their metrics get curves of their own.
+_SERIES = {
+    "base": ("", "base"),
+    "before_rl": ("", "test"),
+    "final": ("", "test"),
+    "train": ("", "train"),
+    "validation": ("", "validation"),
+    "warmup": ("warm-up ", "train"),
+    "warmup_validation": ("warm-up ", "validation"),
+}
+
+
+class Row(NamedTuple):
+    """An episode in the page's list. `id` names it in the address, and stays the same while a run goes on."""
+
+    id: str
+    phase: str
+    step: int | None
+    task: str
+    outcome: str
+    reward: float | None
+    calls: int
+    errors: list[str]
+    stop: str | None
+    chunk: int
+    group: int
+    member: int
+
+
+def overview(folder: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> dict[str, Any]:
+    summary = read_summary(folder)
+    metrics = folder / "metrics.jsonl"
+    logged = list(read_records(metrics)) if metrics.exists() else []
+    about = (config.get("suite") or config["env"]["id"], config.get("model"), config.get("algo", {}).get("name"))
+    tests = {phase: [row for row in rows if row.phase == phase] for phase in _TESTS}
+    tests = {phase: members for phase, members in tests.items() if members}
+    return {
+        "name": folder.resolve().name,
+        "about": [*filter(None, about), f"{config['reward']['name']} reward"],
+        "status": _status(folder, config, summary, rows, logged),
+        "is_training": bool(tests.keys() - {"eval"}),
+        "tests": [_success(_TESTS[phase], members) for phase, members in tests.items()],
+        "sets": _sets(config, summary, list(tests.values())[-1]) if tests else [],
+        # A suite that was not run whole has no overall figure, and the page says so.
+        "overall": summary.get("overall") or ({config["suite"]: None} if config.get("suite") else {}),
+        "metrics": own_metrics(summary),
+        "curves": _curves(logged),
+    }
+
+
+def _status(
+    folder: Path,
+    config: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    rows: Sequence[Row],
+    logged: Sequence[Mapping[str, Any]],
+) -> dict[str, Any]:
+    steps = {record["phase"]: record["step"] for record in logged}
+    counts = [f"{steps['warmup']} warm-up steps"] if "warmup" in steps else []
+    if config.get("steps"):
+        counts.append(f"{steps.get('train', 0)} of {config['steps']} RL steps")
+    # `toolgym trm collect` writes no summary.
+    collected = sum(row.phase == "collect" for row in rows)
+    files = [folder / "config.yaml", *folder.glob("metrics.jsonl"), *folder.glob("episodes/[!.]*.jsonl")]
+    return {
+        "ended": bool(summary) or bool(collected and collected >= config.get("tasks", 1) * config.get("samples", 1)),
+        "counts": [*counts, f"{len(rows):,} episode" + "s" * (len(rows) != 1)],
+        "last_write": max(file.stat().st_mtime for file in files),
+    }
+
+
+def _success(label: str, rows: Sequence[Row]) -> dict[str, Any]:
+    """The figures of `summary.json`, worked out anew so that a run under way has them too."""
+    tasks: dict[str, list[bool]] = {}
+    for row in rows:
+        if row.outcome != "infrastructure":
+            tasks.setdefault(row.task, []).append(row.outcome == "success")
+    outcomes = list(tasks.values())
+    scored = sum(map(len, outcomes))
+    counts = {
+        "passed": sum(map(sum, outcomes)),
+        "episodes": scored,
+        "tasks": len(tasks),
+        "left_out": len(rows) - scored,
+    }
+    return {"label": label, **counts, **(rates(outcomes, list(map(family_of, tasks))) if tasks else {})}
+
+
+def _sets(config: Mapping[str, Any], summary: Mapping[str, Any], rows: Sequence[Row]) -> list[dict[str, Any]]:
+    in_mix = any(part["weight"] for part in config["env"].get("parts", {}).values())
+    sets: dict[str, list[Row]] = {}
+    for row in rows if in_mix or "sets" in summary else ():
+        sets.setdefault(set_of(row.task, in_mix), []).append(row)
+    return [_success(name, members) for name, members in sets.items()]
+
+
+def _curves(logged: Sequence[Mapping[str, Any]]) -> list[tuple[str, dict[str, list[list[float]]]]]:
+    """For each metric, by series, the points of step and value."""
+    curves: dict[str, dict[str, list[list[float]]]] = {}
+    for record in (record for record in logged if record["phase"] in _SERIES):
+        prefix, series = _SERIES[record["phase"]]
+        for name, value in record.items():
+            if name not in ("version", "step") and isinstance(value, int | float) and math.isfinite(value):
+                curves.setdefault(prefix + name, {}).setdefault(series, []).append([record["step"], value])
+    return sorted(curves.items())
