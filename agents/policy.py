@@ -104,6 +104,10 @@ class Policy:
         """A plain model with weights of its own."""
         return self._plain({name: own.to(device, copy=True) for name, own in self.weights()})
 
+    def with_weights_of(self, other: "Policy") -> "Policy":
+        """A plain model that can be sharded, which one that was loaded after vLLM started cannot."""
+        return self._plain(dict(other.weights()))
+
     def sampling_copy(self) -> "Policy":
         """A plain model in the computing type. Buffers stay in fp32: rotary frequencies need the precision."""
         return self._plain({name: own.clone() for name, own in self.sampling_weights()})
@@ -194,6 +198,15 @@ class Policy:
                 checkpoint(self._pick, *arguments, use_reentrant=False) if recompute else self._pick(*arguments)
             )
         return torch.cat(results)[self._tensor(np.argsort(order))]
+
+    def trace_logprobs(self, traces: Sequence[Trace], budget: int, temperature: float = 1.0) -> list[list[float]]:
+        """`logprobs` for each trace, without gradients, in micro-batches of `budget` tokens."""
+
+        def score(batch: list[Trace]) -> list[list[float]]:
+            values = self.logprobs(batch, temperature).split([len(trace.trained) for trace in batch])
+            return [part.tolist() for part in values]
+
+        return self.apply(score, traces, budget)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.model.get_output_embeddings()(hidden).float()

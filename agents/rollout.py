@@ -73,6 +73,7 @@ class Agent:
 
     def _play(self, env: ToolEnv, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
         chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
+        env.shorten_results_with(partial(chat._shorten, limit=limits.max_result_tokens))
         episode.messages, info = yield from _act(env, partial(env.reset, options={"task_id": job.task_id}))
         episode.tools = info["tools"]
         unread = chat.prompt(episode.messages, episode.tools, env.tool_listing)
@@ -93,7 +94,6 @@ class Agent:
             text = chat.reply_text(reply.ids)[: self._overrun(reply.ids)]
             step = env.truncate if reply.finish == "length" else partial(env.step, text)
             messages, _, _, _, info = yield from _act(env, step)
-            messages = chat.shorten_results(messages, limits.max_result_tokens)
             episode.messages += [{"role": "assistant", "content": text}, *messages]
             episode.steps.append(info)
             if "stop_reason" not in info:

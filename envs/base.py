@@ -3,7 +3,7 @@
 import copy
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self.max_steps = max_steps
         self.tasks = self.default_tasks(split, level) if tasks is None else self._load(tasks, split)
         self._running = False
+        self._shorten: Callable[[str], str] = str
 
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
         if not self.task_file:
@@ -143,6 +144,14 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     def closing_reply(self, turn: Turn) -> str:
         """What the reference says after its calls."""
         return f"Which {turn.missing[0]} should I use?" if turn.missing else "Done."
+
+    def _has_demonstration(self, task: Task) -> bool:
+        """Whether `reference_actions(demonstrate=True)` shows how to solve the task, and does not merely answer."""
+        return any(turn.reference or turn.missing or turn.demonstration is not None for turn in task.turns)
+
+    def shorten_results_with(self, shorten: Callable[[str], str]) -> None:
+        """Pass each result through `shorten`, so that the messages and `info` hold what the model gets to see."""
+        self._shorten = shorten
 
     def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
         """The running task's reference, one call per step. With `demonstrate`, prefer a turn's demonstration."""
@@ -196,7 +205,6 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self._turn_steps += 1
         before = self.snapshot() if reply.calls else None
         records = [self._run_tracked(call) for call in reply.calls]
-        self._turn_calls += copy.deepcopy(records)
         info |= {"calls": records, "format_ok": reply.well_formed} | self._step_facts(records)
         if any(record["changed_state"] for record in records):
             info["changes"] = describe_changes(self.goal_state(before), self.goal_state(self.snapshot()))
@@ -230,9 +238,13 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     def _run_tracked(self, call: Call) -> CallRecord:
         record = self.run_call(call)
+        shown = record.copy()
+        shown["output"] = self._shorten(record["output"])
+        # A reference's results are whole, so those that are compared with them must be whole too.
+        self._turn_calls.append(copy.deepcopy(record if self._expectations else shown))
         if self._tracker:
-            self._tracker.add(copy.deepcopy(record))
-        return record
+            self._tracker.add(self._turn_calls[-1])
+        return shown
 
     def _step_facts(self, calls: Sequence[CallRecord]) -> Info:
         facts = {"progress": self._tracker.share} if self._tracker else {}

@@ -78,6 +78,13 @@ class MixedEnv(ToolEnv):
     def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
         yield from self._parts[self._name].reference_actions(demonstrate=demonstrate)
 
+    def _has_demonstration(self, task: Task) -> bool:
+        return self._parts[task.id.partition("/")[0]]._has_demonstration(task)
+
+    def shorten_results_with(self, shorten: Callable[[str], str]) -> None:
+        for part in self._parts.values():
+            part.shorten_results_with(shorten)
+
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         return self._parts[self._name].necessary_calls(steps)
 

@@ -56,8 +56,13 @@ def read_config(folder: Path) -> Any:
         raise InputError(f"{folder} is not a run folder: it has no config.yaml.")
     stored: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     check_version(stored.pop("version", None), file)
-    if stored.get("reward", {}).get("weights", {}).get("trm"):
-        stored["reward"].setdefault("charge_useless_calls", False)  # A folder without it was paid the plain scores.
+    # Options that a folder lacks get the values that say what was done before they came.
+    if reward := stored.get("reward"):
+        reward.setdefault("match_by_effect", False)
+        if reward.get("weights", {}).get("trm"):
+            reward.setdefault("charge_useless_calls", False)
+    if "warmup" in stored:
+        stored["algo"].setdefault("imitation", 0.0)
     return stored
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from ..envs import Info, InputError
 from ..envs.errors import unknown
 from . import correctness, error, format, order, outcome, progress, state, step, trm
+from .states import state_ids
 from .turns import Term, per_turn
 
 RULE_SWITCHES = ("forgive_detours", "any_working_order", "charge_useless_calls", "match_by_effect")
@@ -20,6 +21,7 @@ class Score:
     trm: list[float | None] = field(default_factory=list)  # The mean score of each step's calls, if it has one.
     alpha: float = 0.0  # The weight of the `trm` term.
     by_step: dict[str, list[float]] = field(default_factory=dict)  # Each term's unweighted value in each step.
+    states: list[str] = field(default_factory=list)  # Equal for steps of one task that start from the same state.
 
     @property
     def total(self) -> float:
@@ -92,7 +94,7 @@ class Reward:
             weight = self.weights.get(name, 0.0)
             weighted = [total + weight * float(value) for total, value in zip(weighted, values, strict=True)]
         sums = {name: math.fsum(values) for name, values in by_step.items()}
-        return Score(weighted, sums, trm.step_scores(steps), self.weights.get("trm", 0.0), by_step)
+        return Score(weighted, sums, trm.step_scores(steps), self.weights.get("trm", 0.0), by_step, state_ids(steps))
 
     def unfed_terms(self, episodes: Iterable[Sequence[Info]]) -> list[str]:
         """The weighted terms that some of the episodes cannot feed. Refuses a reward that is blind to a task."""

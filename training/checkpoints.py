@@ -33,6 +33,11 @@ class Progress:
     validation_success: float | None = None  # At `validated_step`.
     results: dict[str, float | None] = field(default_factory=dict)
     log_size: int = 0
+    warmup_losses: list[float] = field(default_factory=list)  # On validation tasks, after each round.
+    # For `base`, `reference` and each validated checkpoint, whether it solved each validation task.
+    validations: dict[str, dict[str, bool]] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)  # Of the RL steps, for noticing a collapse.
+    collapsed_at: int | None = None
 
     @property
     def name(self) -> str:

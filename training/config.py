@@ -14,7 +14,7 @@ class AlgoConfig(Options):
     name: Annotated[str, Field(pattern="^(grpo|ppo)$")] = "grpo"
     tasks_per_step: PositiveInt | None = None
     group_size: PositiveInt | None = None
-    temperature: PositiveFloat | None = None
+    temperature: PositiveFloat = 1.0
     lr: NonNegativeFloat | None = None
     decay_steps: PositiveInt | None = None
     clip: PositiveFloat = 0.2
@@ -22,7 +22,8 @@ class AlgoConfig(Options):
     epochs: PositiveInt = 1
     groups_per_update: PositiveInt | None = None
     skip_flat_groups: bool = True
-    contested_only: bool | None = None
+    contested_only: bool = False
+    imitation: NonNegativeFloat | None = None  # The weight of a demonstration that replaces a group without a success.
     standardise: bool = True
     max_gap: PositiveFloat = 0.1
     importance_cap: NonNegativeFloat | None = None  # 0 leaves the sampler's gap to the clip.

@@ -13,6 +13,7 @@ from .estimators import ESTIMATORS, Estimator, Group
 
 # The paper's weights of the `trm` term.
 ALPHA = {"grpo": 0.01, "ppo": 0.05}
+IMITATION = 1.0
 _OWN_ENVIRONMENTS = {"ToolFilesystem-v0", "ToolSearch-v0", "ToolPython-v0"}
 
 
@@ -40,6 +41,8 @@ def check_options(config: TrainConfig) -> None:
         # Labelling runs the policy's calls again, many times. Only our own tools are known to be fit for that.
         ids = {env.id for env in parts_of(config.env).values() or [config.env]}
         algo.log_useful_calls = bool(alpha) or ids <= _OWN_ENVIRONMENTS
+    if algo.imitation is None:
+        algo.imitation = IMITATION if algo.name == "grpo" and not algo.contested_only else 0.0
     if algo.name == "ppo":
         if algo.estimator:
             raise InputError("algo.estimator is for GRPO. PPO's advantages come from its critic.")
@@ -54,7 +57,9 @@ def check_options(config: TrainConfig) -> None:
 
 
 def default_estimator(weights: Mapping[str, float | None]) -> str:
-    return "per_step" if weights.get("trm") else "grpo"
+    if weights.get("trm"):
+        return "per_step"
+    return "gigpo" if weights.get("progress") else "grpo"
 
 
 def make_estimator(algo: AlgoConfig) -> Estimator:

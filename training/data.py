@@ -21,6 +21,11 @@ class Data:
     demonstrations: Suite  # Tasks with a route that the warm-up can show.
     transcripts: list[Transcript]
 
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether all the demonstrations are of generated tasks, because the run's own have none."""
+        return all(suite.changes for suite in self.demonstrations.parts.values() or [self.demonstrations])
+
     def hashes(self, config: TrainConfig) -> dict[str, str]:
         tested = (self.test.tasks[task_id] for task_id in self.test.tasks.ids[: config.eval.limit])
         return {
@@ -90,11 +95,10 @@ def _without_twins(tasks: TaskList, purpose: str, *held_out: TaskSet) -> TaskLis
 
 
 def _demonstrations(own: EnvOptions, train: TaskSet) -> Suite:
-    """Questions from a file have answers but no calls. A model then learns to call on the environment's own tasks."""
+    """The tasks that can be demonstrated. If questions bring only their answers, generated tasks stand in."""
     sample = list(train.sample())
-    shown = [
-        task for task in sample if any(t.reference or t.missing or t.demonstration is not None for t in task.turns)
-    ]
+    with Suite(own, train).make_env() as env:
+        shown = list(filter(env._has_demonstration, sample))
     if len(shown) == len(sample):
         return Suite(own, train)
     if not shown and own.tasks and "answers" in sample[0].setup:

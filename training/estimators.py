@@ -2,11 +2,13 @@
 
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..rewards import Score
 
 EPSILON = 1e-6
+GIGPO_DISCOUNT = 0.95
 
 Group = Sequence[Score | None]  # None is a failure of the infrastructure, and gets no advantages.
 Estimator = Callable[[Group], list[list[float]]]
@@ -26,6 +28,25 @@ def centre(values: Sequence[float | None], *, standardise: bool = True) -> list[
 def grpo(group: Group, *, standardise: bool = True) -> list[list[float]]:
     """Every step of an episode gets the standing of the episode's total in its group."""
     return _for_every_step(group, centre([score.total if score else None for score in group], standardise=standardise))
+
+
+def gigpo(group: Group, *, standardise: bool = True) -> list[list[float]]:
+    """GiGPO: the episode's advantage, plus the step's own among the group's steps that start from the same state.
+
+    Steps are compared by their discounted returns, so a step that gained nothing ranks below one that did.
+    """
+    advantages = grpo(group, standardise=standardise)
+    by_state: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+    for member, score in enumerate(group):
+        if score:
+            for step, (state, value) in enumerate(
+                zip(score.states, _sums_to_end(score.steps, GIGPO_DISCOUNT), strict=True)
+            ):
+                by_state[state][member, step] = value
+    for returns in by_state.values():
+        for (member, step), value in zip(returns, centre(list(returns.values()), standardise=standardise), strict=True):
+            advantages[member][step] += value
+    return advantages
 
 
 def folded(group: Group, *, standardise: bool = True) -> list[list[float]]:
@@ -52,7 +73,7 @@ def return_to_go(group: Group, *, standardise: bool = True) -> list[list[float]]
     return _centre_pooled([_sums_to_end(score.steps) if score else [] for score in group], standardise)
 
 
-ESTIMATORS = {estimator.__name__: estimator for estimator in (grpo, folded, per_step, pooled, return_to_go)}
+ESTIMATORS = {estimator.__name__: estimator for estimator in (grpo, gigpo, folded, per_step, pooled, return_to_go)}
 
 
 def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float) -> list[float]:
@@ -69,8 +90,8 @@ def _trm_scores(score: Score | None) -> list[float]:
     return [value for value in score.trm if value is not None] if score else []
 
 
-def _sums_to_end(values: Sequence[float]) -> list[float]:
-    return list(itertools.accumulate(reversed(values)))[::-1]
+def _sums_to_end(values: Sequence[float], discount: float = 1.0) -> list[float]:
+    return list(itertools.accumulate(reversed(values), lambda later, value: value + discount * later))[::-1]
 
 
 def _for_every_step(group: Group, standings: Sequence[float]) -> list[list[float]]:

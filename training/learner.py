@@ -3,24 +3,32 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..agents import sharding
+from ..agents.loading import load_policy
 from ..agents.policy import Policy, Readable
 from ..agents.ranks import Ranks
 from ..agents.scalar import ScalarModel
 from ..agents.trace import Trace
 from ..envs.errors import RunError
-from .config import LearnerConfig
+from .config import LearnerConfig, TrainConfig
 
 MAX_SKIPPED_IN_A_ROW = 3
 logger = logging.getLogger(__name__)
 
 # Takes a micro-batch's indices, and its tokens' log-probabilities. Returns a loss for each token.
 TokenLoss = Callable[[list[int], Tensor], Tensor]
+
+
+def load_for(config: TrainConfig, model: str | Path) -> Policy:
+    """A plain model on the run's device."""
+    assert config.device and config.precision
+    return load_policy(str(model), config.device, config.precision, forest=config.learner.forest)
 
 
 def make_trainable(policy: Policy, config: LearnerConfig, ranks: Ranks, seed: int) -> Policy:

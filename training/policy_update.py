@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self, TypeVar
 
@@ -26,11 +26,17 @@ class Example:
     advantages: list[float]  # One for each of the model's own tokens.
     reference: list[float] | None = None  # The reference model's log-probabilities.
     old: list[float] | None = None  # The learner's before the update, where importance weights need them.
+    is_sampled: bool = True  # If not, it is a demonstration, and `advantages` weigh its supervised loss.
 
     @classmethod
     def by_step(cls, trace: Trace, advantages: Sequence[float]) -> Self:
         spans = zip(trace.spans, advantages, strict=True)
         return cls(trace, [advantage for (start, end), advantage in spans for _ in range(start, end)])
+
+    @classmethod
+    def to_imitate(cls, trace: Trace, weight: float) -> Self:
+        count = len(trace.trained)
+        return cls(replace(trace, logprobs=[0.0] * count), [weight] * count, is_sampled=False)
 
     @property
     def step_advantages(self) -> list[float]:
@@ -43,7 +49,7 @@ Group = list[Example]
 
 
 def learning_rate(config: AlgoConfig, step: int) -> float:
-    """Half in step 0, while Adam knows no scales. Then it falls in a line, to a tenth at the least."""
+    """The learning rate warms up for one step, then decays linearly to 10% of its peak."""
     assert config.lr is not None and config.decay_steps
     return config.lr * (0.5 if step == 0 else max(0.1, 1 - step / config.decay_steps))
 
@@ -56,6 +62,8 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
     learns = any(map(has_signal, groups))
     if learns and config.skip_flat_groups:
         groups = list(filter(has_signal, groups))
+    # The first optimiser step checks the sampler, so it must have sampled episodes if any step has.
+    groups = sorted(groups, key=lambda group: not group[0].is_sampled)
     examples = [example for group in groups for example in group]
     if reference is not None:
         for example, own in zip(examples, _logprobs(reference, examples, learner.budget, config), strict=True):
@@ -70,8 +78,8 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
     logs = []
     for index, minibatch in enumerate(parts if learns else parts[:1]):
         metrics = backward(learner, minibatch, config)
-        drift = metrics.pop("drift")
-        if index == 0:
+        drift = metrics.pop("drift", None)
+        if index == 0 and drift is not None:
             # The weights have not moved yet, so any difference is the sampler's.
             metrics["sampler_gap"] = drift
             if drift > config.max_gap:
@@ -105,6 +113,7 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
         batch = [examples[index] for index in indices]
         sampled = logprobs.new_tensor([value for example in batch for value in example.trace.logprobs])
         advantages = logprobs.new_tensor([value for example in batch for value in example.advantages])
+        is_sampled = logprobs.new_tensor([e.is_sampled for e in batch for _ in e.advantages], dtype=torch.bool)
         if config.importance_cap:
             fresh = logprobs.detach().split([len(example.advantages) for example in batch])
             old = torch.cat(
@@ -112,26 +121,23 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
             )
             weights = importance_weights(old, sampled, config.importance_cap)
             loss, clipped = clipped_surrogate(logprobs, old, weights * advantages, config.clip)
-            seen["importance_capped"] += (weights >= config.importance_cap).tolist()
+            seen["importance_capped"] += (weights >= config.importance_cap)[is_sampled].tolist()
         else:
             loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
+        loss = torch.where(is_sampled, loss, -advantages * logprobs)
         if references := [value for example in batch for value in example.reference or ()]:
             divergence = kl_estimate(logprobs, logprobs.new_tensor(references))
             loss = loss + config.kl * divergence
             seen["kl"] += divergence.tolist()
-        seen["drift"] += (logprobs - sampled).abs().tolist()
-        seen["clipped"] += clipped.tolist()
+        seen["drift"] += (logprobs - sampled).abs()[is_sampled].tolist()
+        seen["clipped"] += clipped[is_sampled].tolist()
         return loss
 
-    loss = learner.backward([example.trace for example in examples], token_loss, config.temperature or 1.0)
-    totals = learner.policy.ranks.gather({name: (sum(values), len(values)) for name, values in seen.items()})
+    loss = learner.backward([example.trace for example in examples], token_loss, config.temperature)
+    totals = learner.policy.ranks.gather({name: (sum(values), len(values)) for name, values in seen.items() if values})
     by_name = {name: [own[name] for own in totals if name in own] for rank in totals for name in rank}
     return {"loss": loss} | {name: sum(a for a, _ in own) / sum(n for _, n in own) for name, own in by_name.items()}
 
 
 def _logprobs(policy: Policy, examples: Sequence[Example], budget: int, config: AlgoConfig) -> list[list[float]]:
-    def score(traces: list[Trace]) -> list[list[float]]:
-        values = policy.logprobs(traces, config.temperature or 1.0)
-        return [own.tolist() for own in values.split([len(trace.trained) for trace in traces])]
-
-    return policy.apply(score, [example.trace for example in examples], budget)
+    return policy.trace_logprobs([example.trace for example in examples], budget, config.temperature)

@@ -1,10 +1,11 @@
 """One step of RL: tasks -> episodes -> rewards -> advantages -> weights -> sampler."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, TypeVar
 
 from ..agents.policy import Policy
@@ -19,6 +20,7 @@ from . import policy_update
 from .config import TrainConfig
 from .credit import make_estimator
 from .critic import Critic, Valued
+from .demonstrations import Demonstrator
 from .estimators import Estimator
 from .learner import Learner
 from .policy_update import Example
@@ -40,6 +42,7 @@ class Batch:
     examples: dict[int, Example] = field(default_factory=dict)
     valued: dict[int, Valued] = field(default_factory=dict)
     advantages: dict[int, list[float]] = field(default_factory=dict)  # For each step.
+    imitated: dict[int, Example] = field(default_factory=dict)  # By group, the demonstration that takes its place.
 
     def set_advantages(self, index: int, steps: list[float]) -> None:
         self.advantages[index], self.examples[index] = steps, Example.by_step(self.rollouts[index].trace, steps)
@@ -55,8 +58,14 @@ class Batch:
     def extras(self) -> list[dict[str, Any]]:
         return [
             {"group": index // self.group_size, "advantages": self.advantages.get(index, [])}
+            | ({"imitated": True} if index // self.group_size in self.imitated else {})
             for index in range(len(self.rollouts))
         ]
+
+    @property
+    def training_groups(self) -> list[list[Example]]:
+        sampled = {i: example for i, example in self.examples.items() if i // self.group_size not in self.imitated}
+        return self.grouped(sampled) + [[example] for example in self.imitated.values()]
 
 
 class Reinforcer:
@@ -71,13 +80,14 @@ class Reinforcer:
         learner: Learner,
         reference: Policy | None,
         calls: CallRewards,
+        demonstrator: Demonstrator,
     ) -> None:
         self._seed, self._algo, self._suite, self._reward = config.seed, config.algo, suite, reward
         self._actor, self._learner, self._reference, self._calls = actor, learner, reference, calls
         self._critic = (
             Critic(learner.policy, config.algo, config.learner, config.seed) if config.algo.name == "ppo" else None
         )
-        self._estimate = make_estimator(config.algo)
+        self._estimate, self._demonstrator = make_estimator(config.algo), demonstrator
 
     def gather(self, step: int) -> Batch:
         """Groups without signal are made up for by fresh draws, up to `refills` times."""
@@ -93,12 +103,11 @@ class Reinforcer:
         if self._critic and step == 0:
             self._critic.start_from(list(filter(None, batch.scores[: count * size])))
         if self._critic:
-            _credit_tokens(batch, useful, self._critic)
+            _credit_tokens(batch, [g for g in useful if g[0] // size not in batch.imitated], self._critic)
         return batch
 
     def _add_groups(self, batch: Batch, step: int, task_ids: Sequence[str]) -> list[range]:
         """Play and score a group for each task. Returns those that can be learned from."""
-        assert self._algo.temperature
         size, first, started = batch.group_size, len(batch.rollouts), time.perf_counter()
         jobs = [
             Job(task_id, f"{self._seed}/{step}/{group}/{sample}")
@@ -116,20 +125,34 @@ class Reinforcer:
             if score:
                 batch.set_advantages(index, [0.0] * len(score.steps))
         groups = [range(start, start + size) for start in range(first, len(episodes), size)]
+        imitated = self._imitate(batch, groups) if self._algo.imitation else []
+        groups = [group for group in groups if group not in imitated]
         if self._algo.contested_only:
-            groups = [own for own in groups if len({episodes[i].success for i in own if not episodes[i].failure}) > 1]
+            groups = [group for group in groups if _outcomes(batch, group) == {True, False}]
         if self._critic:
-            return groups
+            return groups + imitated
         _credit_steps(batch, groups, self._estimate, ranks)
-        return [own for own in groups if any(any(batch.advantages.get(index, ())) for index in own)]
+        return [group for group in groups if any(any(batch.advantages.get(index, ())) for index in group)] + imitated
+
+    def _imitate(self, batch: Batch, groups: Sequence[range]) -> list[range]:
+        """Put its task's demonstration in the place of each group without a success. Returns the groups replaced."""
+        failed = [group for group in groups if _outcomes(batch, group) == {False}]
+        task_ids = [batch.rollouts[group[0]].episode.task_id for group in failed]
+        traces = self._learner.policy.ranks.first(partial(self._demonstrator.traces, self._suite, task_ids))
+        replaced = {group: trace for group, trace in zip(failed, traces, strict=True) if trace}
+        for group, trace in replaced.items():
+            batch.imitated[group[0] // batch.group_size] = Example.to_imitate(trace, self._algo.imitation or 0.0)
+        return list(replaced)
 
     def learn(self, step: int, batch: Batch) -> dict[str, float]:
         episodes = [rollout.episode for rollout in batch.rollouts]
-        groups = batch.grouped(batch.examples)
+        groups = batch.training_groups
         self._learner.set_lr(policy_update.learning_rate(self._algo, step))
         # How many fresh draws there are depends on the results, so only the first ones are measured.
         drawn = (self._algo.tasks_per_step or 0) * batch.group_size
         metrics = measure(episodes[:drawn], batch.scores[:drawn]) | {"groups": len(groups)}
+        metrics["reward_standard_error"] = _standard_error(batch, drawn)
+        metrics["groups_imitated"] = len(batch.imitated) / len(groups)
         self._actor.follow(self._learner.policy)
         metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
         if self._critic and batch.valued:
@@ -150,6 +173,19 @@ class Reinforcer:
 
     def _learning_parts(self) -> dict[str, Any]:
         return {name: part for name, part in (("critic", self._critic), ("trm", self._calls.fitter)) if part}
+
+
+def _outcomes(batch: Batch, group: range) -> set[bool]:
+    episodes = (batch.rollouts[index].episode for index in group)
+    return {episode.success for episode in episodes if not episode.failure}
+
+
+def _standard_error(batch: Batch, count: int) -> float:
+    """That of the mean reward of the first `count` episodes. Those of a group are not independent."""
+    totals = {index: score.total for index, score in enumerate(batch.scores[:count]) if score}
+    means = list(map(fmean, batch.grouped(totals)))
+    # One task says nothing of how tasks differ, so its mean could be off by its own size.
+    return stdev(means) / math.sqrt(len(means)) if len(means) > 1 else abs(means[0])
 
 
 def _credit_steps(batch: Batch, groups: Sequence[range], estimate: Estimator, ranks: Ranks) -> None:

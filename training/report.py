@@ -14,18 +14,22 @@ from ..evals.run_folder import RunFolder
 
 def print_results(folder: RunFolder, results: Mapping[str, Any]) -> None:
     if results["success"] is not None:
-        if results["steps"]:
+        if results["steps"] and results["kept_weights"] == "last":
             _print_example(folder, "before_rl" if results["warmup_episodes"] else "base")
         console.print(f"\nSuccess on {results['test_tasks']} held-out tasks", style="bold")
         rows = {"base model": "success_base"}
         if results["warmup_episodes"]:
             rows["after the warm-up"] = "success_before_rl"
-        if results["steps"]:
+        if results["kept_weights"] != "last":
+            rows[f"kept: {results['kept_weights']}"] = "success"
+        elif results["steps"]:
             rows["after RL"] = "success"
         for label, key in rows.items():
             console.print(f"  {label:<18} {results[key]:6.1%}")
         if failures := {key: count for key, count in results.items() if key.startswith("failures_") and count}:
             console.print(f"  Episodes that the infrastructure failed are left out of these: {failures}")
+    if results["collapsed_at"]:
+        console.print(f"The policy collapsed during RL, by step {results['collapsed_at']}.", style="bold red")
     console.print(f"The model is in {folder.path / 'model'}")
 
 

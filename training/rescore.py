@@ -132,7 +132,7 @@ def _scorers(config: RescoreConfig, stored: dict[str, Any]) -> Callable[[str], C
         whole = load_suite(env)
         return lambda phase: partial(score_by_rules, whole, options.target)
     data = load_data(TrainConfig(env=env, eval=checked(HeldOutConfig, OmegaConf.create(stored["eval"]))))
-    suites = {"train": data.train, "validation": data.validation}
+    suites = {"train": data.train, "validation": data.validation, "base_validation": data.validation}
     return lambda phase: partial(score_by_rules, suites.get(phase, data.test), options.target)
 
 
@@ -145,7 +145,9 @@ def _rescored(old: Sequence[Record], episodes: Sequence[Episode], scores: Group,
     score_of = dict(zip(map(id, new), scores, strict=True))
     for group in groups_of(new):
         own = [score_of[id(record)] for record in group]
-        for record, score, advantages in zip(group, own, estimate(own), strict=True):
+        # A demonstration was trained on in the place of such a group, whatever its rewards.
+        estimates = [record["advantages"] for record in group] if group[0].get("imitated") else estimate(own)
+        for record, score, advantages in zip(group, own, estimates, strict=True):
             if score:
                 record |= {"success": episode_of(record).success, "reward": score.total, "score": vars(score)}
             if len(group) > 1 or "advantages" in record:

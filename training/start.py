@@ -5,18 +5,19 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from ..agents.loading import load_policy, revision_of
-from ..agents.policy import Policy
+from ..agents.loading import revision_of
 from ..agents.ranks import Ranks, join
+from ..agents.rollout import Limits
 from ..envs import InputError
 from ..evals.actor import choose_defaults
 from ..evals.run_folder import Mirror, RunFolder
 from ..rewards import Reward
-from . import recipes
+from . import defaults
 from .checkpoints import Checkpoints, Progress
 from .config import TrainConfig
 from .data import Data
-from .learner import make_trainable
+from .demonstrations import Demonstrator
+from .learner import load_for, make_trainable
 from .report import print_trace
 from .shards import load_state
 from .trainer import Trainer
@@ -28,12 +29,13 @@ logger = logging.getLogger(__name__)
 def start(config: TrainConfig, data: Data, reward: Reward) -> None:
     asked = config.sampling.max_new_tokens
     hardware, chat = choose_defaults(config)
-    config.sampling.max_new_tokens = asked or recipes.reply_tokens(config, chat) or config.sampling.max_new_tokens
-    recipes.fill_in(config, hardware)
-    assert config.model and config.steps is not None
+    defaults.fill_in_for_tasks(config, hardware, data)
+    examples = Warmup(config, data, Demonstrator(chat, Limits(**dataclasses.asdict(config.sampling)))).examples
     if config.dry_run:
-        print_trace(chat, Warmup(config, data, chat, config.sampling.max_episode_tokens).first())
+        print_trace(chat, examples[0])
         return
+    if not asked and (enough := defaults.reply_tokens(config, data, chat, examples)):
+        config.sampling.max_new_tokens = min(enough, hardware.max_new_tokens)
 
     ranks, hashes = join(hardware.device), data.hashes(config)
     own = dataclasses.asdict(config) | hashes
@@ -43,8 +45,11 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
         )
 
     def trainer_of(model: str | Path, state: Progress) -> Trainer:
-        policy = make_trainable(_load(config, model), config.learner, ranks, config.seed)
-        return Trainer(config, data, reward, chat, policy, state)
+        policy = load_for(config, model)
+        workload = defaults.measure_workload(policy, examples)
+        defaults.fill_in_for_model(config, policy, workload)
+        policy = make_trainable(policy, config.learner, ranks, config.seed)
+        return Trainer(config, data, reward, chat, policy, state, defaults.warmup_episodes(config, workload))
 
     def fresh() -> Trainer:
         assert config.model
@@ -98,7 +103,7 @@ def _restored(
     checkpoint = Checkpoints(run).folder / state.name
     # Before vLLM starts, since models that are made later skip the hooks that FSDP needs.
     reference = (
-        _load(config, run / "reference") if state.in_rl and config.algo.kl and not config.learner.lora_rank else None
+        load_for(config, run / "reference") if state.in_rl and config.algo.kl and not config.learner.lora_rank else None
     )
     # Adapters go on from the weights that they began on.
     base = run / "reference" if state.in_rl else config.model
@@ -123,8 +128,3 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
         if int(file.stem.rpartition("-")[2]) > trainer.state.step:
             file.unlink()
     trainer.run(folder)
-
-
-def _load(config: TrainConfig, model: str | Path) -> Policy:
-    assert config.device and config.precision
-    return load_policy(str(model), config.device, config.precision, forest=config.learner.forest)

@@ -11,7 +11,7 @@ env:
   retriever: ${needed:}
   call_format: search_r1
   max_steps: 5
-algo: {tasks_per_step: 512, group_size: 5, groups_per_update: 128, lr: 1e-6, critic_lr: 1e-5, kl: 0.001}
+algo: {imitation: 0, tasks_per_step: 512, group_size: 5, groups_per_update: 128, lr: 1e-6, critic_lr: 1e-5, kl: 0.001}
 sampling: {max_new_tokens: 500, max_result_tokens: 500, max_episode_tokens: 4096}
 warmup: {episodes: 0}
 learner: {gradient_checkpointing: true, train_embeddings: true}
