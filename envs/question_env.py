@@ -6,14 +6,16 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
-from .answers import contains, extract_answer
+from .answers import contains, extract_answer, marked_answer
 from .base import ToolEnv
 from .columns import Layout, as_text, by_rows
 from .errors import InputError
+from .findings import FindingsTracker
 from .matching import match_exactly
+from .progress import Tracker
 from .question_rows import QUESTION_COLUMNS, read_answers, read_id, read_question
 from .rows import Row, fields_of
-from .types import CallRecord, Info, Message, Task, Turn
+from .types import Action, Call, CallRecord, Info, Message, Task, Turn
 
 MAX_STEPS = 10
 _MAX_NAMED_ROWS = 10
@@ -29,6 +31,7 @@ class QuestionEnv(ToolEnv):
     known_columns: ClassVar[Mapping[str, Sequence[str]]] = QUESTION_COLUMNS
     answer_form = "<answer>{}</answer>"
     steps_per_turn = MAX_STEPS
+    _asks_for_mark = False  # Whether its prompt does. Only then does an unmarked answer cost `format`.
 
     def __init__(self, *args: Any, columns: Mapping[str, str] | None = None, **keywords: Any) -> None:
         self.layout = Layout(self.known_columns, columns, "columns")
@@ -37,6 +40,11 @@ class QuestionEnv(ToolEnv):
 
     def read_answer(self, reply: str) -> str:
         return extract_answer(reply)
+
+    def _is_marked(self, reply: str) -> bool:
+        # A subclass may read marks of its own.
+        marked = marked_answer(reply)
+        return self.read_answer(reply) != reply.strip() if marked is None else bool(marked)
 
     def grade(self, answer: str) -> bool:
         raise NotImplementedError
@@ -49,6 +57,14 @@ class QuestionEnv(ToolEnv):
         """What a call brought that the task needs. By default the answer, if its result spells that out."""
         return {"answer"} if contains(call["output"], self.task.setup["answers"]) else set()
 
+    def _needed_findings(self) -> Sequence[Hashable]:
+        """All that `findings` can bring for the running task. Empty if they are too unreliable to pay for."""
+        return ()
+
+    def _track(self, turn: int) -> Tracker | None:
+        needed = self._needed_findings()
+        return FindingsTracker(needed, self.findings) if needed else None
+
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         known: set[Hashable] = set()
         verdicts = []
@@ -60,6 +76,10 @@ class QuestionEnv(ToolEnv):
 
     def read_setup(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {"answers": read_answers(fields, self.layout)}
+
+    def _with_solution(self, task: Task, fields: Mapping[str, Any]) -> Task:
+        """The task with its row's worked solution, where the environment has a use for one."""
+        return task
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
         problems: list[str] = []
@@ -75,12 +95,14 @@ class QuestionEnv(ToolEnv):
                     if row.decimal_commas and re.fullmatch(r"-?\d+,\d\d?", answer := setup["answers"][0]):
                         raise InputError(f"is the answer {answer} one number or two? Write it as 1.5, or as 1, 5")
                     task_id = read_id(fields, self.layout) or str(number)
+                    # Small test sets are often repeated within a file, ids and all.
+                    unique_id = f"{task_id}#{uses[task_id] + 1}" if uses[task_id] else task_id
+                    task = self._with_solution(Task(unique_id, (Turn(question),), setup), fields)
             except InputError as error:
                 problems.append(str(error))
                 continue
-            # Small test sets are often repeated within a file, ids and all.
             uses[task_id] += 1
-            yield row, Task(task_id if uses[task_id] == 1 else f"{task_id}#{uses[task_id]}", (Turn(question),), setup)
+            yield row, task
         if problems:
             shown = problems[: _MAX_NAMED_ROWS if uses else 1]
             more = f"\n... and {len(problems) - len(shown)} more rows cannot be used." * (len(shown) < len(problems))
@@ -107,14 +129,47 @@ class QuestionEnv(ToolEnv):
     def closing_reply(self, turn: Turn) -> str:
         return self.answer_form.format(self.task.setup["answers"][0])
 
+    def _has_demonstration(self, task: Task) -> bool:
+        return super()._has_demonstration(task) or self._data_gives_route(task)
+
+    def _data_gives_route(self, task: Task) -> bool:
+        """Whether `_route_from_data` can demonstrate a task that has no reference. It must be cheap."""
+        return False
+
+    def _route_from_data(self) -> Iterator[tuple[str, Call | None]]:
+        """The steps of the running task's demonstration: what is said, and the call that follows it, if any."""
+        raise NotImplementedError
+
+    def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
+        turn = self.task.turns[0]
+        if not demonstrate or turn.reference or turn.demonstration or not self._data_gives_route(self.task):
+            yield from super().reference_actions(demonstrate=demonstrate)
+            return
+        for words, call in self._route_from_data():
+            yield self.call_format.say(words) if call is None else self._reasoned_call(words, call)
+
+    def _reasoned_call(self, words: str, call: Call) -> str:
+        rendered = self.call_format.render([call])
+        if words and rendered.startswith("<think>"):
+            return f"<think> {words} {rendered[rendered.index('</think>') :]}"
+        # Several formats see a call only at the start of a line.
+        return f"{words}\n{rendered}" if words else rendered
+
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         answer = self.read_answer(reply or "")
         verdict: object = bool(answer) and self.grade(answer)
         if isinstance(verdict, Real) and verdict not in (0, 1):
             raise InputError(f"grade must say right or wrong, not {verdict}. Report partial credit through measure.")
-        facts = {"answer": answer, "state_ok": bool(verdict), "metrics": self.measure(answer)}
+        is_marked = self._is_marked(reply or "")
+        facts: Info = {"answer": answer, "answer_marked": is_marked, "gold": list(self.task.setup["answers"])}
+        facts |= {"state_ok": bool(verdict), "metrics": {**self.measure(answer), "unmarked": float(not is_marked)}}
+        if self._asks_for_mark and not is_marked:
+            facts["format_ok"] = False
         if wanted := [{"name": c.name, "arguments": self.bind(c)} for c in self.task.turns[turn].reference]:
-            facts |= {"reference": wanted, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
+            facts["reference"] = wanted
+            if not self._tracker:
+                # Without `needed`, the calls would be paid for sharing their text with the reference.
+                facts |= {"needed": None, "order_ok": len(match_exactly(wanted, calls)) == len(wanted)}
         return facts
 
     def error_result(self, error: Exception) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .actions import content_text
-from .answers import last_box
+from .answers import boxed_answer
 from .columns import Layout, as_text, lookup, nested
 from .errors import InputError
 from .rows import fields_of
@@ -80,6 +80,14 @@ def read_answers(fields: Mapping[str, Any], layout: Layout) -> list[str]:
     return list(dict.fromkeys(answers))
 
 
+def read_solution(fields: Mapping[str, Any], layout: Layout) -> str:
+    """The row's worked solution, if it has one. GSM8K has it in the answer's column, and verl under `extra_info`."""
+    beside = [layout.find(fields, "answer")[1], lookup(fields, "extra_info.answer")]
+    marked = [text for text in beside if isinstance(text, str) and (_FINAL_LINE.search(text) or "\\boxed" in text)]
+    texts = (as_text(text, "solution") for text in (fields.get("solution"), *marked) if isinstance(text, str))
+    return next((text for text in texts if "<<" in text or _PROSE.search(text)), "")
+
+
 def _texts(value: Any) -> list[str]:
     if isinstance(value, list | tuple):
         return [text for item in value for text in _texts(item)]
@@ -96,8 +104,8 @@ def _conclusion(answer: str, *, worked: bool) -> str:
     if line := _FINAL_LINE.search(answer):
         return line[1].strip()
     braced = _BARE_BOX.sub(r"\\boxed{\1}", answer).replace("\\fbox{", "\\boxed{")
-    if box := last_box(braced):
-        return braced[box].strip()
+    if (boxed := boxed_answer(braced, trusted=True)) is not None:
+        return boxed
     if worked and (len(answer.split()) > 8 or _PROSE.search(answer)):
         raise InputError("the row has no answer, and its solution has no \\boxed{}")
     return answer

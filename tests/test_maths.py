@@ -50,6 +50,33 @@ MATHS_FILES += ["gsm8k/test.jsonl", "gsm8k/train.jsonl"]
         ("52", "52_8"),
         ("120, 240", "$120$,$240$"),
         ("120,240", "$120$,$240$"),
+        *((answer, "18") for answer in ("18°", "18 °C", "€18", "18 £", "**18**", "\\text{18 dollars}", "18cm")),
+        *((f"18 {unit}", "18") for unit in ("km/h", "m/s", "cm²", "m^2", "miles per hour", "\\text{ more apples}")),
+        *(("12", gold) for gold in ("12 cm", "12kg", "12 (marbles)", "€12.00", "12°", "12 square feet", "12 km/h")),
+        ("12 \\text{ m}", "12 m"),
+        ("12 centimeters", "12 cm"),
+        ("45^\\circ", "45°"),
+        ("2√3", "\\sqrt{12}"),
+        ("√(x+1)", "\\sqrt{1+x}"),
+        ("2π", "\\pi + \\pi"),
+        ("x² \u2212 1", "x^2-1"),
+        ("4 2/3", "\\frac{14}{3}"),
+        ("-4 1/2", "-4.5"),
+        ("2½", "2 1/2"),
+        ("2.5 million", "2,500,000"),
+        ("10080", "10,\\!080"),
+        ("f(2) = 2 + 3 = 5", "5"),
+        ("a_{10} = 5", "5"),
+        ("5", "x=5"),
+        ("(x, y) = (1, 2)", "(1,2)"),
+        ("x = 5 \\text{ or } x = 3", "3, 5"),
+        ("5, 2, 5", "2,5,5"),
+        ("\\{1, 2\\}", "1, 2"),
+        ("1 + \\sqrt{2}, 1 - \\sqrt{2}", "1 \\pm \\sqrt{2}"),
+        ("150\\%", "150"),
+        ("\\frac{1}{90!}", "\\frac{91}{91!}"),
+        ("\\sin^2(1) + \\cos^2(1) - 1", "0"),
+        ("\\infty", "+\\infty"),
     ],
 )
 def test_equal_answers(answer, gold):
@@ -94,6 +121,21 @@ def test_equal_answers(answer, gold):
         ("", "0"),
         ("$", "$"),
         ("1" * 5000, "1"),
+        *((answer, "5") for answer in ("2x=5", "x^2=5", "x+1=5", "\\sin(x)=5", "|x|=5", "x>5", "x \\ne 5", "5, 5")),
+        *((f"5 {words}", "5") for words in ("\\text{ tenths}", "squared", "thirds", "or more", "is wrong", "to six")),
+        ("x^2-4=0", "0"),
+        ("5", "2x=5"),
+        ("500\\%", "5"),
+        ("0.05\\%", "0.05"),
+        ("5", "5,5"),
+        ("2, 2, 5", "2, 5, 5"),
+        ("x=5, y=3", "x=3, y=5"),
+        ("12 kg", "12 cm"),
+        ("12 \\text{ minutes}", "12 hours"),
+        ("\\frac{1}{95!}", "\\frac{1}{90!}"),
+        ("-\\frac{1}{90!}", "\\frac{1}{90!}"),
+        ("0", "10^{-200}"),
+        ("(1, \\frac{1}{95!})", "(1, \\frac{1}{90!})"),
     ],
     ids=lambda text: text[:20],
 )
@@ -116,6 +158,13 @@ def test_a_power_tower_times_out_in_any_thread_and_the_next_answer_is_graded():
         ("\\boxed{\\{1\\}} \\boxed{2", "\\{1\\}"),
         ("\\boxed{}", ""),
         (" Oslo ", "Oslo"),
+        ("\\boxed{18}\nI put it in \\boxed{} as asked.", "18"),
+        ("So $x = \\boxed{3}$ or $x = \\boxed{5}$.", "3, 5"),
+        ("It could be \\boxed{3}. It could also be \\boxed{5}.", "3, 5"),
+        ("\\boxed{3}\n\n\\boxed{5}", "3, 5"),
+        ("x = \\boxed{5}, y = \\boxed{5}", "5, 5"),
+        ("It is \\boxed{5}. I repeat: \\boxed{5}", "5"),
+        ("May has \\boxed{24}, so the total is \\boxed{72}.", "72"),
     ],
 )
 def test_the_answer_is_the_last_one_marked(reply, answer):
@@ -125,6 +174,11 @@ def test_the_answer_is_the_last_one_marked(reply, answer):
 @pytest.mark.parametrize("reply", ["So it is.\n#### 72", "So it is.\nAnswer: 72", "\\boxed{72}\n#### 3"])
 def test_a_marked_last_line_is_the_answer_where_there_is_no_box(reply):
     assert play(PythonEnv([{"problem": "8 * 9?", "answer": 72}]), "0", [reply]).success
+
+
+def test_a_small_percentage_is_right_where_one_is_asked_for():
+    rows = [{"problem": problem, "answer": "0.5"} for problem in ("What percentage is left?", "What share is left?")]
+    assert [play(PythonEnv(rows), task_id, ["\\boxed{0.5\\%}"]).success for task_id in "01"] == [True, False]
 
 
 def test_a_problem_keeps_its_context():
@@ -140,7 +194,7 @@ def test_the_grader_agrees_with_the_recorded_verdicts(data):
         for run in (value for value in row.values() if isinstance(value, dict)):
             _, marked, answer = run["solution"].rpartition("A: ")
             agreed.append(is_equal(answer if marked else "", gold) == run["is_correct"])
-    assert len(agreed) == 5276 and sum(agreed) >= 0.998 * 5276
+    assert len(agreed) == 5276 and all(agreed)
 
 
 @pytest.mark.parametrize("file", MATHS_FILES)

@@ -116,9 +116,19 @@ def test_concurrent_episodes_share_a_retriever_and_each_get_their_own_results(en
 
 def test_only_the_policys_own_answer_counts_and_f1_and_recall_are_reported(env):
     silent = play(env, "q", [searching("capital"), "I cannot tell."]).steps[-1]
-    assert not silent["success"] and silent["metrics"] == {"f1": 0, "recall": 0.5}
+    assert not silent["success"] and silent["metrics"] == {
+        "f1": 0,
+        "exact_match_published": 0,
+        "recall": 0.5,
+        "unmarked": 1,
+    }
     hedged = play(env, "q", [searching("Norway"), "<answer>Oslo or Bergen</answer>"]).steps[-1]
-    assert not hedged["success"] and hedged["metrics"] == {"f1": 0.5, "recall": 1}
+    assert not hedged["success"] and hedged["metrics"] == {
+        "f1": 0.5,
+        "exact_match_published": 0,
+        "recall": 1,
+        "unmarked": 0,
+    }
     right = play(env, "q", ["<think><answer>Bergen</answer></think>oslo."]).steps[-1]
     assert right["success"] and right["state_ok"] and "reference" not in right
 
@@ -149,10 +159,36 @@ def test_queries_that_arrive_during_a_batch_go_together_in_the_next():
         ("", "---", False),
         ("A+", "A+", True),
         ("A-", "A+", False),
+        ("O\u2019Neill", "O'Neill", True),
+        ("1914-1918", "1914 \u2013 1918", True),
+        ("“Douro”", "Douro", True),
+        ("\\text{Douro}", "Douro", True),
+        ("Cafe\u0301", "Café", True),
+        ("Rontgen", "Röntgen", True),
+        ("Spider Man", "Spider-Man", True),
+        ("USA", "the U.S.A.", True),
+        ("1000", "1,000", True),
+        ("May 18 2018", "May 18, 2018", True),
+        ("「東京」", "東京", True),
+        ("15 million", "1.5 million", False),
+        ("5", ".5", False),
+        ("40", "-40", False),
+        ("32", "3-2", False),
+        ("12", "1/2", False),
+        ("C#", "C++", False),
+        ("C", "C++", False),
+        ("vitamin", "Vitamin A", False),
+        ("कम", "काम", False),
     ],
 )
 def test_exact_match(answer, gold, matches):
     assert exact_match(answer, ["something else", gold]) == matches == (f1(answer, [gold]) == 1)
+
+
+def test_the_published_exact_match_is_reported_beside_success():
+    env = SearchEnv([{"question": "Q?", "answer": ["1.5 million", "O'Neill"], "context": "A text."}])
+    ends = [play(env, "0", [f"<answer>{answer}</answer>"]).steps[-1] for answer in ("15 million", "O\u2019Neill")]
+    assert [(end["success"], end["metrics"]["exact_match_published"]) for end in ends] == [(False, 1), (True, 0)]
 
 
 def test_one_fault_of_a_server_is_retried_and_a_lasting_one_is_no_fault_of_the_model(server):
@@ -238,7 +274,12 @@ def test_generated_references_find_their_passages_and_use_only_what_they_have_re
     env = SearchEnv(level=level, split="test")
     for task_id in env.tasks.ids:
         episode = play_reference(env, task_id)
-        assert episode.success and episode.steps[-1]["metrics"] == {"f1": 1, "recall": 1}
+        assert episode.success and episode.steps[-1]["metrics"] == {
+            "f1": 1,
+            "exact_match_published": 1,
+            "recall": 1,
+            "unmarked": 0,
+        }
         known = env.task.turns[0].user
         assert env.task.setup["answers"][0] not in known
         for call in episode.calls:

@@ -2,26 +2,27 @@
 
 import re
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..answers import extract_answer
+from ..answers import find_boxes, marked_answer
 from ..errors import ToolError
 from ..question_env import QuestionEnv
-from ..question_rows import QUESTION_COLUMNS
+from ..question_rows import QUESTION_COLUMNS, read_solution
 from ..tasks import TaskSet
 from ..tools import tool
-from ..types import CallRecord, Info, Task
+from ..types import Call, CallRecord, Info, Task
 from . import maths
 from .generator import GeneratedProblems
+from .numerals import is_close, last_lines, printed_values, value_of
+from .prose import stated_answer
 from .sandboxes import open_sandbox
 from .session import CORES, Limits, Result, Session
+from .solutions import intermediates_of, steps_of
 
-_MARKED_LINE = re.compile(r"(?:^Answer:|####)[ \t]*+(?=\S)", re.MULTILINE)
-# A call that prints a long list would hit any value by chance, so only its last lines can hold a finding.
-_LINES_READ = 5
-_LAST_NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?(?=[.\s]*\Z)")
+_ASKS_PERCENTAGE = re.compile(r"\b(?:what|the|a|in) percent", re.IGNORECASE)
+_MARKED_LINE = re.compile(r"(?:^[#* ]*+(?:final )?answer\**+:\**+|####)[ \t]*+(?=\S)", re.IGNORECASE)
 
 
 class PythonEnv(QuestionEnv):
@@ -38,6 +39,7 @@ class PythonEnv(QuestionEnv):
     system_prompt = "Use Python to solve the problem. Then give the answer in \\boxed{}."
     answer_form = "\\boxed{{{}}}"
     known_columns = QUESTION_COLUMNS | {"context": ("context",)}
+    _asks_for_mark = True
     state: tuple[str, ...] = ()
 
     def __init__(
@@ -118,26 +120,60 @@ class PythonEnv(QuestionEnv):
         return {}
 
     def read_answer(self, reply: str) -> str:
-        """Without a box, a last line may be marked as the prompts in verl's and DAPO's files ask."""
-        answer = extract_answer(reply)
-        *before, marked = _MARKED_LINE.split(answer.rpartition("\n")[2])
-        return marked if before else answer
+        """A box is taken as it stands. Any other answer may be a sentence that states one value."""
+        marked = _marked(reply)
+        if marked and find_boxes(reply):
+            return marked
+        text = marked or reply.strip()
+        bare = text.removesuffix(".").strip("*` ")
+        if "\n" not in bare and maths.is_bare_answer(bare):
+            return bare
+        return stated_answer(text, self.task.turns[0].user) or text
+
+    def _is_marked(self, reply: str) -> bool:
+        return bool(_marked(reply))
 
     def grade(self, answer: str) -> bool:
-        return any(maths.is_equal(answer, gold) for gold in self.task.setup["answers"])
+        # Where a percentage is asked for, a gold of 0.5 means 0.5%.
+        readings = {answer, answer.rstrip("\\% ")} if _ASKS_PERCENTAGE.search(self.task.turns[0].user) else {answer}
+        return any(maths.is_equal(reading, gold) for reading in readings for gold in self.task.setup["answers"])
 
-    def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
-        # What the reference prints before its last call is an intermediate value.
-        self._intermediates = [self.run_call(call)["output"] for call in self.task.turns[0].reference[:-1]]
-        self.restore(())
-        return super().necessary_calls(steps)
+    def _needed_findings(self) -> Sequence[Hashable]:
+        return [*self.task.intermediates, "answer"]
 
     def findings(self, call: CallRecord) -> set[Hashable]:
-        lines = call["output"].strip().splitlines()[-_LINES_READ:]
-        values = {*lines, *(number for line in lines for number in _LAST_NUMBER.findall(line))}
-        found: set[Hashable] = {known for known in self._intermediates if any(maths.is_equal(v, known) for v in values)}
-        return found | ({"answer"} if any(map(self.grade, values)) else set())
+        """The intermediate values that a call printed. The answer stands for all of them, whatever the route."""
+        printed = printed_values(call["output"])
+
+        def shows(number: str) -> bool:
+            wanted = value_of(number)
+            return wanted is not None and any(is_close(value, wanted) for value in printed)
+
+        golds = self.task.setup["answers"]
+        if all(value_of(gold) is not None for gold in golds):
+            shows_answer = any(map(shows, golds))
+        else:
+            shows_answer = any(map(self.grade, {*last_lines(call["output"]), *map(str, printed)}))
+        return set(self._needed_findings() if shows_answer else filter(shows, self.task.intermediates))
+
+    def _with_solution(self, task: Task, fields: Mapping[str, Any]) -> Task:
+        solution = read_solution(fields, self.layout)
+        intermediates = intermediates_of(solution, task.turns[0].user, task.setup["answers"][0])
+        return replace(task, solution=solution, intermediates=intermediates)
+
+    def _data_gives_route(self, task: Task) -> bool:
+        return bool(task.solution)
+
+    def _route_from_data(self) -> Iterator[tuple[str, Call | None]]:
+        for words, code in steps_of(self.task.solution, self.closing_reply(self.task.turns[0]), self._step_limit - 1):
+            yield words, None if code is None else Call("python", {"code": code})
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         self.close()  # The episode is over, and the environment may lie idle for long.
         return super().judge(turn, calls, reply)
+
+
+def _marked(reply: str) -> str | None:
+    """Without a box or tags, a last line may be marked as the prompts in verl's and DAPO's files ask."""
+    *before, rest = _MARKED_LINE.split(reply.strip().rpartition("\n")[2])
+    return marked_answer(reply) or (rest if before else None)

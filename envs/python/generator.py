@@ -196,12 +196,15 @@ class GeneratedProblems(SeededTasks):
             if value > 20 and _SPLIT_OF_HASH[zlib.crc32(repr(numbers).encode()) % 10] == self.split:
                 break
         wording = rng.choice(form.wordings).format(*numbers)
+        intermediates: tuple[str, ...] = ()
         if level == "hard":
             sequel, more = _sequel(value, rng)
             question = f"Let N be {wording}. " + rng.choice(_ASKS).format(rng.choice(sequel.wordings).format(*more))
             programs = [form.program(numbers, "N = {}\nprint(N)"), sequel.program(more, "print({})")]
+            intermediates = () if value in (*numbers, *more) else (str(value),)
             value = sequel.value(value, *more)
         else:
             question, programs = rng.choice(_ASKS).format(wording), [form.program(numbers, "print({})")]
         turn = Turn(question, tuple(Call("python", {"code": program}) for program in programs))
-        return Task(task_id, (turn,), {"answers": [str(value)]}, max_steps=len(programs) + 3)
+        setup = {"answers": [str(value)]}
+        return Task(task_id, (turn,), setup, max_steps=len(programs) + 3, intermediates=intermediates)

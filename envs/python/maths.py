@@ -7,27 +7,27 @@ from decimal import Decimal
 from pathlib import Path
 
 from ..processes import Worker, WorkerDied, per_process
+from .notation import TEXT, as_latex, parts_of, split_unit, units_conflict
+from .numerals import value_of
 
 TIMEOUT = 5
 PATIENCE = 120.0  # For a grader that hangs, and so does not keep to its own timeout. Its start counts too.
 MAX_ANSWER_CHARS = 2000
 
-_DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]")
-_E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?![\w.])")
 _INTEGER = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)")
-_SPACED_THOUSANDS = re.compile(r"(?<![\w.^_])[1-9]\d{0,2}(?:(?: |\\,)\d{3})+(?!\d)")
 _ADJACENT_NUMBERS = re.compile(r"(?<![\w.^_])(?<!frac )[\d.]+(?:\s|\\[,;: ])+\d+(?![\d/])")
-_PERCENT = re.compile(r"\A(.*?)[% ]*+\Z(?<=%)")
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(r"\b(?!(?:and|sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3,}\b")
-_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
-_UNIT = re.compile(
-    r"(?<=[\d}.)a-z])(?:[\s~]|\\[,;: ])*+\\(?:text\w*|mbox|mathrm)\s*\{(?P<tagged>[^{}]*)\}(?:\^\{?\d\}?)?\Z"
-    r"|(?<=[\d}]) (?P<bare>(?:square |cubic )?(?:[a-zA-Z]{3,}|[ckm]?[mgl]|ft|in))(?:\^\{?\d\}?)?\Z"
-)
-_NO_UNIT = re.compile(r"\d|\b(?:or|and|not|less|more|dozen|hundred|thousand|\w+illion)s?\b|\A\s*(?:i|e|pi)\s*\Z")
+_SENTENCE_WORD = re.compile(r"(?<![\\\w])(?!(?:and|or|sqrt|sin|cos|tan|log|ln|exp|pi)\b)[a-zA-Z]{2,}+[:,]?\s")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 _NAME = re.compile(r"[a-zA-Z]{4,}|[A-Z]{2,}|(?i:yes|no|odd)")
+# What an answer may be assigned to: x, a_{10}, \theta, f(2), \angle ABC, AB, area or (x, y).
+_UNKNOWN = re.compile(
+    r"(?:m? ?\\(?:angle|triangle|Delta) ?)?(?:[a-zA-Z]|[A-Z]++|[a-zA-Z ]{4,}+|\\(?:text\w*|overline) ?\{[a-zA-Z ]*\}"
+    r"|\\(?!sin|cos|tan|cot|sec|csc|log|ln|exp|sqrt)[a-zA-Z]++)(?:_(?:\w|\{[^{}]*\}))?'*(?:\([^()]*\))?"
+    r"|(?:\\left)?\([a-z](?:, ?[a-z])+(?:\\right)?\)"
+)
+_SEVERAL_VALUES = re.compile(r"\\(?:pm|mp|cup|[lg]eq?)\b|[<>]")
 _TIME = re.compile(r"0?(\d\d?:\d\d)(?:([ap])m)?")
 _BASE = re.compile(r"\A\d+_\{?(\d+)\}?\Z")
 _BRACKET_FACTOR = re.compile(r"((?<![\w.^_])\d[\d.]*+|\))(?=\s*+(?:\\left)?\()|(\))(?=\d)")
@@ -39,68 +39,110 @@ def _grader() -> Worker:
     return Worker("The maths grader", [sys.executable, "-P", str(script), str(TIMEOUT)])
 
 
-def _cleaned(text: str) -> str:
-    bare = _DELIMITERS.sub("", re.sub(r"\$,\$", ", ", text)).strip().removesuffix(".").replace("\\%", "%").strip()
-    bare = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), bare)
-    # Python prints 1e-07, which LaTeX would read as a product with Euler's number.
-    return _E_NOTATION.sub(lambda found: f"{Decimal(found[0]):f}", " ".join(bare.split()))
-
-
-def _is_formula(text: str) -> bool:
-    """math-verify would pick a number out of a sentence or out of stray braces, and add up the two in "10 2"."""
-    is_prose = len(_WORD.findall(_LATEX_WORDS.sub(" ", text))) > 1  # One word may be a unit.
-    depths = itertools.accumulate(1 if brace == "{" else -1 for brace in re.findall(r"(?<!\\)[{}]", text))
-    return not is_prose and not _ADJACENT_NUMBERS.search(text) and min(depths, default=0) >= 0
-
-
-def _without_unit(text: str, *, short_too: bool) -> str:
-    """A short bare word, such as the m of `2 m`, may as well be a variable."""
-    found = _UNIT.search(text)
-    if not found or _NO_UNIT.search(found["tagged"] or found["bare"] or ""):
-        return text
-    could_be_variables = found["bare"] and len(found["bare"]) < 4
-    return text if could_be_variables and not short_too else text[: found.start()]
-
-
-def _verdict_on_text(answer: str, gold: str) -> bool | None:
-    """For golds that math-verify would misread: a word as a product, a time as a ratio, a number without its base."""
-    given, wanted = (re.sub(r"[\s.]|\\[!,; ]", "", _TEXT.sub(r"\1", text)) for text in (answer, gold))
-    if _NAME.fullmatch(wanted) and " " not in gold.replace("{ ", "{"):
-        return given.casefold() == wanted.casefold()
-    if (clock := _TIME.fullmatch(wanted.lower())) and (own := _TIME.fullmatch(given.lower())):
-        return own[1] == clock[1] and (own[2] == clock[2] or None in (own[2], clock[2]))
-    bases = [found[1] for text in (given, wanted) if (found := _BASE.match(text))]
-    return False if len(set(bases)) > 1 else None
-
-
 def probe() -> None:
     """Raise `BackendError` if the grader cannot run."""
     _grader().ask(["1", "1"], PATIENCE, bool)
+
+
+def is_bare_answer(text: str) -> bool:
+    """Whether a text is a formula or a number with its unit, and no sentence."""
+    return len(text) <= MAX_ANSWER_CHARS and not _SENTENCE_WORD.search(TEXT.sub("", text))
 
 
 def is_equal(answer: str, gold: str) -> bool:
     """An answer that takes too long to compare is wrong. Any thread may call this."""
     if len(answer) > max(MAX_ANSWER_CHARS, 2 * len(gold)):
         return False
-    answer, gold = _cleaned(answer), _cleaned(gold)
+    answer, gold = as_latex(answer), as_latex(gold)
     if not answer or answer == gold:
         return bool(answer)
-    if answer.endswith("%") or gold.endswith("%"):
-        # Data sets leave open whether 25% is 25 or 0.25.
-        readings = (r"\1", r"\\frac{\1}{100}")
-        return any(is_equal(*(_PERCENT.sub(form, text) for text in (answer, gold))) for form in readings)
     if (verdict := _verdict_on_text(answer, gold)) is not None:
         return verdict
-    gold = _without_unit(gold, short_too=False)
-    answer = _without_unit(answer, short_too=not _VARIABLE.search(gold))
-    if "=" in answer and "=" not in gold and not re.search("[a-zA-Z]", answer.partition("=")[0]):
-        return all(is_equal(side, gold) for side in answer.split("="))
     if re.search(r"\d, \d", gold) and _INTEGER.fullmatch(answer):
         answer = answer.replace(",", ", ")
-    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
-        return Decimal(answer.replace(",", "")) == Decimal(gold.replace(",", ""))
+    given, wanted = parts_of(answer), parts_of(gold)
+    if len(given) == len(wanted) == 1:
+        return _is_equal_value(answer, gold)
+    # math-verify reads a list as a set, in which a repeated part counts once.
+    if len(given) == len(wanted):
+        return _can_be_paired(given, wanted)
+    shorter = min(given, wanted, key=len)
+    is_bracketed = len(shorter) == 1 and re.fullmatch(r"[^,]*?[(\[{].*,.*[)\]}]", shorter[0])
+    return bool(is_bracketed or _SEVERAL_VALUES.search(f"{answer} {gold}")) and _verify(answer, gold)
+
+
+def _can_be_paired(given: list[str], wanted: list[str]) -> bool:
+    unpaired = list(wanted)
+    for part in given:
+        partner = next((other for other in unpaired if is_equal(part, other)), None)
+        if partner is None:
+            return False
+        unpaired.remove(partner)
+    return True
+
+
+def _verdict_on_text(answer: str, gold: str) -> bool | None:
+    """For golds that math-verify would misread: a word as a product, a time as a ratio, a number without its base."""
+    given, wanted = (re.sub(r"[\s.]|\\[!,; ]", "", TEXT.sub(r"\1", text)) for text in (answer, gold))
+    if _NAME.fullmatch(wanted) and " " not in gold.replace("{ ", "{"):
+        return given.casefold() == wanted.casefold()
+    if (clock := _TIME.fullmatch(wanted.lower())) and (time := _TIME.fullmatch(given.lower())):
+        return time[1] == clock[1] and (time[2] == clock[2] or None in (time[2], clock[2]))
+    if re.fullmatch(r"[a-zA-Z,']++", wanted) and given.casefold() == wanted.casefold() and len(wanted) > 3:
+        return True
+    bases = [found[1] for text in (given, wanted) if (found := _BASE.match(text))]
+    return False if len(set(bases)) > 1 else None
+
+
+def _is_equal_value(answer: str, gold: str) -> bool:
+    if "=" in answer and "=" not in gold:
+        return _is_solved_to(answer, gold)
+    if "=" in gold and "=" not in answer:
+        name, _, value = gold.partition("=")
+        return bool(_UNKNOWN.fullmatch(name.strip())) and is_equal(answer, value)
+    if answer.endswith("%") or gold.endswith("%"):
+        return any(is_equal(*pair) for pair in _readings_of_percent(answer, gold))
+    value, unit = split_unit(answer, letters_too=False)
+    gold, gold_unit = split_unit(gold, letters_too=bool(unit))
+    if not unit:
+        value, unit = split_unit(answer, letters_too=not _VARIABLE.search(gold))
+    if units_conflict(unit, gold_unit):
+        return False
+    if _INTEGER.fullmatch(value) and _INTEGER.fullmatch(gold):
+        return Decimal(value.replace(",", "")) == Decimal(gold.replace(",", ""))
+    return _verify(value, gold)
+
+
+def _is_solved_to(equation: str, gold: str) -> bool:
+    """`x = 5` and `2 + 3 = 5` give 5, but `2x = 5` does not."""
+    sides = [side.strip() for side in equation.split("=")]
+    values = [side for side in sides[:-1] if not _UNKNOWN.fullmatch(side)] + sides[-1:]
+    return all(is_equal(value, gold) for value in values)
+
+
+def _readings_of_percent(answer: str, gold: str) -> list[tuple[str, str]]:
+    """Data sets leave open whether 25% is 25 or 0.25. But a gold of 5 is not 500%, nor is one of 0.05 0.05%."""
+    numbers = [text.rstrip("% ") for text in (answer, gold)]
+    as_written = numbers[0], numbers[1]
+    if answer.endswith("%") and gold.endswith("%"):
+        return [as_written]
+    if gold.endswith("%"):
+        return [as_written, (answer, f"\\frac{{{numbers[1]}}}{{100}}")]
+    as_share = f"\\frac{{{numbers[0]}}}{{100}}", gold
+    size = abs(value_of(numbers[0]) or 1)
+    return [as_written] * (size >= 1) + [as_share] * (size <= 100)
+
+
+def _is_formula(text: str) -> bool:
+    """math-verify would pick a number out of a sentence or out of stray braces, and add up the two in "10 2"."""
+    depths = itertools.accumulate(1 if brace == "{" else -1 for brace in re.findall(r"(?<!\\)[{}]", text))
+    is_prose = len(_WORD.findall(_LATEX_WORDS.sub(" ", text))) > 1
+    return not is_prose and not _ADJACENT_NUMBERS.search(text) and min(depths, default=0) >= 0
+
+
+def _verify(answer: str, gold: str) -> bool:
     if not _is_formula(answer):
-        return answer.casefold() == _TEXT.sub(r"\1", gold).strip().casefold()
+        return answer.casefold() == TEXT.sub(r"\1", gold).strip().casefold()
     try:
         # It would read 2(3) as a mixed number, and add.
         pair = [_BRACKET_FACTOR.sub(r"\g<0> \\cdot ", text) for text in (answer, gold)]

@@ -26,15 +26,29 @@ def is_equal(answer: str, gold: str) -> bool:
     # math-verify rounds to a number of decimals, under which all small numbers are equal.
     zeros = max(map(len, re.findall(r"(?<![1-9])0*\.(0+)[1-9]", f"{answer} {gold}")), default=0)
     given, wanted = read(answer), read(gold)
-    if not verify(wanted, given, float_rounding=DECIMALS + zeros, timeout_seconds=None):
-        return False
-    numbers = [parsed[0] for parsed in (given, wanted) if isinstance(parsed[0], sympy.Expr) and parsed[0].is_number]
-    if len(numbers) < 2:
+    is_verified = verify(wanted, given, float_rounding=DECIMALS + zeros, timeout_seconds=None)
+    return bool(is_verified) and _are_close(given[0], wanted[0])
+
+
+def _are_close(given: Any, wanted: Any) -> bool:
+    """Whether numbers agree in their leading digits, however small they are."""
+    if isinstance(given, sympy.Equality) and isinstance(wanted, sympy.Equality) and given.lhs == wanted.lhs:
+        return _are_close(given.rhs, wanted.rhs)
+    if type(given) is type(wanted) and isinstance(given, sympy.Tuple | sympy.Interval):
+        return all(map(_are_close, given.args, wanted.args))
+    if not all(isinstance(value, sympy.Expr) and value.is_number for value in (given, wanted)):
         return True
-    sizes = [abs(number.evalf(30, chop=False)) for number in numbers]
+    first, second = _evaluated(given), _evaluated(wanted)
+    sizes = [abs(first), abs(second), abs(first - second)]
     if not all(size.is_Number and size.is_finite for size in sizes):
         return True
-    return bool(abs(sizes[0] - sizes[1]) <= max(sizes) / 10**4 + sympy.Float("1e-100"))
+    return bool(sizes[2] <= max(sizes[:2]) / 10**4)
+
+
+def _evaluated(number: Any) -> Any:
+    # A zero that is not simplified comes out as noise, with no significant digit.
+    real, imaginary = (part if part.is_comparable else 0 for part in number.evalf(30).as_real_imag())
+    return real + imaginary * sympy.I
 
 
 def main() -> None:

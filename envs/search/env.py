@@ -1,20 +1,21 @@
 """The search tool as an environment."""
 
 import logging
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..answers import exact_match, f1
+from ..answers import exact_match, f1, golds_in, published_exact_match
 from ..errors import InputError, ToolError
 from ..question_env import QuestionEnv
 from ..question_rows import QUESTION_COLUMNS
 from ..sources import Source
 from ..tasks import TaskSet
 from ..tools import tool
-from ..types import CallRecord, Task
+from ..types import Call, CallRecord, Task
 from .corpus import Corpus, Passage, read_own_passages, read_supporting_titles
 from .generator import GeneratedQuestions
 from .indexes import open_retriever
+from .visibility import visible_parts
 
 # Lucene refuses a query of more than 1,024 terms.
 MAX_QUERY_CHARS = 1000
@@ -37,6 +38,7 @@ class SearchEnv(QuestionEnv):
         "passages": ("context", "contexts", "paragraphs", "ctxs", "passages", "metadata.context"),
         "supporting": ("supporting_facts", "metadata.supporting_facts"),
     }
+    _asks_for_mark = True
 
     def __init__(
         self,
@@ -68,9 +70,11 @@ class SearchEnv(QuestionEnv):
         """
         if not query.strip():
             raise ToolError("the query is empty")
-        found = self._retrieve(query)
-        self._seen.update(found)
-        return "\n".join(self._show(rank, passage) for rank, passage in enumerate(found, 1)) or "No passage matches."
+        self._retrieved[query] = self._retrieve(query)
+        return "\n".join(self._lines(query)) or "No passage matches."
+
+    def _lines(self, query: str) -> list[str]:
+        return [self._show(rank, passage) for rank, passage in enumerate(self._retrieved[query], 1)]
 
     def _retrieve(self, query: str) -> list[Passage]:
         retriever = self._retriever or open_retriever(*self._retriever_options)
@@ -108,27 +112,67 @@ class SearchEnv(QuestionEnv):
         return {"corpus_hash": (self._retriever or open_retriever(*self._retriever_options)).fingerprint}
 
     def prepare(self) -> None:
-        self._seen: set[Passage] = set()
+        self._retrieved: dict[str, list[Passage]] = {}
 
     def grade(self, answer: str) -> bool:
         return exact_match(answer, self.task.setup["answers"])
 
     def measure(self, answer: str) -> dict[str, float]:
-        metrics = {"f1": f1(answer, self.task.setup["answers"])}
-        if supporting := self.task.setup["supporting"]:
-            metrics["recall"] = len(self._supporting_among(self._seen)) / len(supporting)
-        return metrics
+        golds = self.task.setup["answers"]
+        metrics = {"f1": f1(answer, golds), "exact_match_published": float(published_exact_match(answer, golds))}
+        return metrics | ({"recall": self._tracker.share} if self._tracker else {})
+
+    def _needed_findings(self) -> Sequence[Hashable]:
+        supporting: list[Passage] = self.task.setup["supporting"]
+        return supporting
 
     def findings(self, call: CallRecord) -> set[Hashable]:
+        """The supporting passages that the model could read in a search's result."""
         if not self.task.setup["supporting"]:
             return super().findings(call)
-        return set(self._supporting_among(self._retrieve(call["arguments"]["query"])))
+        query = call["arguments"].get("query") if call["name"] == "search" else None
+        return set() if query is None else set(self._supporting_in(query, call["output"]))
 
-    def _supporting_among(self, found: Collection[Passage]) -> list[Passage]:
+    def _supporting_in(self, query: str, output: str) -> list[Passage]:
+        if query not in self._retrieved:  # A stored episode is being labelled.
+            self._retrieved[query] = self._retrieve(query)
+        lines = self._lines(query)
+        shown = zip(self._retrieved[query], lines, visible_parts(lines, output), strict=True)
+        read = [passage for passage, line, visible in shown if self._is_readable(passage, line, visible, output)]
         # Another corpus cuts its articles in other places, so there only the title can match.
-        titles = {passage.title.casefold() for passage in found if passage.title}
+        titles = {passage.title.casefold() for passage in read if passage.title}
         return [
             passage
             for passage in self.task.setup["supporting"]
-            if passage in found or (not (self._searches_own and passage.text) and passage.title.casefold() in titles)
+            if passage in read or (not (self._searches_own and passage.text) and passage.title.casefold() in titles)
         ]
+
+    def _is_readable(self, passage: Passage, line: str, visible: str, output: str) -> bool:
+        """A passage that was cut counts if its answer is left or, if it holds no answer, at least half of it."""
+        if visible == line or (passage.text and " ".join(passage.text.split()) in output):
+            return True
+        golds = golds_in(line, self.task.setup["answers"])
+        return bool(golds_in(visible, golds)) if golds else 2 * len(visible) >= len(line)
+
+    def _data_gives_route(self, task: Task) -> bool:
+        return self._retriever is not None
+
+    def _route_from_data(self) -> Iterator[tuple[str, Call | None]]:
+        """Search for the question, and then for each supporting passage that is still missing, by its title."""
+        question, golds = " ".join(self.task.turns[0].user.split()), self.task.setup["answers"]
+        results = {question: self._shorten(self.search(question))}
+        missing = set(self.task.setup["supporting"]) - set(self._supporting_in(question, results[question]))
+        for passage in self.task.setup["supporting"]:
+            # Many passages may share a title, and then the question's words choose among them.
+            for query in (passage.title, f"{passage.title} {question}") if passage.title.strip() else ():
+                if passage in missing and len(results) < self._step_limit - 1:
+                    result = self._shorten(self.search(query))
+                    if passage in (found := self._supporting_in(query, result)):
+                        results[query] = result
+                        missing -= set(found)
+        for query in results:
+            yield "", Call("search", {"query": query})
+        # An answer such as "yes" stands in no passage. Without the evidence, giving it would teach the model to guess.
+        has_evidence = self.task.setup["supporting"] and not missing
+        answers = golds_in("\n".join(results.values()), golds) or (golds if has_evidence else [])
+        yield self.answer_form.format(answers[0]) if answers else "I could not find the answer.", None

@@ -1,0 +1,113 @@
+"""The many ways to write a maths answer: symbols, separators, units and parts."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+from .numerals import DIGITS, NUMBER_WORDS
+
+TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # Powers of ten.
+# Words that change the number before them, and so are no unit.
+OPERATORS = (
+    r"squared|cubed|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|twelf|hundred|thousand)ths?"
+)
+
+_SYMBOLS = str.maketrans(
+    {
+        "\N{MINUS SIGN}": "-",
+        "\N{EN DASH}": "-",
+        "\N{MULTIPLICATION SIGN}": " \\times ",
+        "·": " \\cdot ",
+        "÷": " \\div ",
+        "±": " \\pm ",
+        "≤": " \\le ",
+        "≥": " \\ge ",
+        "≠": " \\ne ",
+        "π": "\\pi ",
+        "∞": "\\infty ",
+        "°": "^\\circ ",
+    }
+    | dict.fromkeys("€£¥₹", "")
+)
+_DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]|\\(?:\$|(?:euro|pounds|displaystyle)\b)")
+_WRAPPED = re.compile(r"\*\*([^*]+)\*\*|\\(?:text\w*|mbox|mathrm|mathbf) ?\{ ?(-?\.?\d[^{}]*)\}")
+_SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_ROOT = re.compile(r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))")
+_MIXED_NUMBER = re.compile(r"(?<![\w.^_/])(\d++) (\d++)/(\d++)(?![\w.^])")
+_SCALED = re.compile(rf"\A(-?(?:{DIGITS})) ?(?:\\text\w* ?\{{ ?)?({'|'.join(SCALES)})\b ?([a-z ]*+)\}}?\Z")
+_E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?![\w.])")
+_SPACED_THOUSANDS = re.compile(r"(?<![\w.^_])[1-9]\d{0,2}(?:(?: |\\,|,\\! ?|\{,\})\d{3})+(?!\d)")
+
+_UNIT_NAMES = (
+    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inches, "
+    "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, oz ounce, lb, ml milliliter millilitre, "
+    "l liter litre, gal gallon, sec second, min minute, hr hour, day, week, month, year, mph, kph, cent, dollar usd"
+)
+_KNOWN_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(", ") for name in names.split()}
+_SHORT_UNITS = "|".join(name for name in _KNOWN_UNITS if 1 < len(name) < 4)
+_POWER = r"(?:\^\{?\d\}?)?"
+_TAGGED = rf"\\(?:text\w*|mbox|mathrm) ?\{{[^{{}}]*\}}{_POWER}"
+_WORD = rf"(?:[a-zA-Z]{{3,}}|{_SHORT_UNITS}|sq|m(?=/[sh]))\b\.?{_POWER}"
+_UNIT = re.compile(
+    rf"(?<=[\d}}.)a-z])(?>(?:[ ~]|\\[,;: ])*){_TAGGED}(?: ?/ ?{_TAGGED})?\Z"
+    rf"|(?<=[\d}}])(?: {_WORD}(?:[ /][a-zA-Z]++{_POWER}){{0,3}}|(?:{_SHORT_UNITS})(?:/[a-z]++)?{_POWER})\Z"
+    r"|(?<=[\d}]) ?\((?:[a-zA-Z]{3,}[a-zA-Z /]*|" + _SHORT_UNITS + r")\)\Z"
+    r"|(?<=\d) ?\^\{?\\circ ?\}? ?(?:[CF]|\\(?:text|mathrm) ?\{ ?[CF]\})?\Z"
+)
+_LETTER_UNIT = re.compile(rf"(?<=[\d}}]) [mglsL]{_POWER}\Z")
+_NO_UNIT = re.compile(
+    rf"(?<![\^{{])\d|\A(?:i|e|pi)\Z|\b(?:or|and|not?|than|least|most|is|but|maybe|wrong|plus|minus|root|sqrt|dozen"
+    rf"|{OPERATORS}|{'|'.join(SCALES | NUMBER_WORDS)})s?\b",
+    re.IGNORECASE,
+)
+_SEPARATOR = re.compile(
+    r"(?P<opens>[(\[{])|(?P<closes>[)\]}])|\\[,;]|(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?>(?:,\d{3})+)(?!\d)"
+    r"|(?P<splits>(?:, ?)?(?:\\text ?\{ ?(?:and|or) ?\}|\b(?:and|or)\b)|[,;])"
+)
+
+
+def as_latex(text: str) -> str:
+    """The text as one formula that math-verify reads in the way that it was meant."""
+    text = _DELIMITERS.sub("", text.replace("$,$", ", ")).replace("\\%", "%").translate(_SYMBOLS)
+    text = " ".join(text.split()).removesuffix(".").strip()
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = (wrapped[1] or wrapped[2]).strip()
+    text = _SUPERSCRIPT.sub(lambda found: f"^{{{_plain(found[0])}}}", text)
+    text = _VULGAR_FRACTION.sub(lambda found: f" {_plain(found[0])}", text).strip().replace("  ", " ")
+    text = _ROOT.sub(lambda found: f"\\sqrt{{{found[found.lastindex or 0]}}}", text)
+    text = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    text = _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", text)
+    text = _SCALED.sub(lambda found: f"{found[1].replace(',', '')}e{SCALES[found[2]]} {found[3]}".strip(), text)
+    # Python prints 1e-07, which LaTeX would read as a product with Euler's number.
+    return _E_NOTATION.sub(lambda found: f"{Decimal(found[0]):f}", text)
+
+
+def _plain(symbols: str) -> str:
+    return unicodedata.normalize("NFKC", symbols).replace("\N{FRACTION SLASH}", "/").translate(_SYMBOLS)
+
+
+def split_unit(text: str, *, letters_too: bool) -> tuple[str, str]:
+    """A value and its unit, if it has one. A single letter, such as the m of `2 m`, may as well be a variable."""
+    found = _UNIT.search(text) or (_LETTER_UNIT.search(text) if letters_too else None)
+    unit = TEXT.sub(r"\1", found[0]).strip(" ~\\,;:()") if found else ""
+    return (text[: found.start()], unit) if found and not _NO_UNIT.search(unit) else (text, "")
+
+
+def units_conflict(first: str, second: str) -> bool:
+    """Only common units of measure are compared, since other words have too many synonyms."""
+    names = (unit.lower().removesuffix(".") for unit in (first, second))
+    known = {_KNOWN_UNITS.get(name) or _KNOWN_UNITS.get(name.removesuffix("s")) for name in names}
+    return len(known - {None}) > 1
+
+
+def parts_of(text: str) -> list[str]:
+    """The entries of a list such as `3, 5` or `x = 3 or x = 5`. A tuple or an interval is one entry."""
+    parts, depth, start = [], 0, 0
+    for found in _SEPARATOR.finditer(text):
+        depth += (found.lastgroup == "opens") - (found.lastgroup == "closes")
+        if found.lastgroup == "splits" and not depth:
+            parts.append(text[start : found.start()])
+            start = found.end()
+    return [re.sub(r"\A(?:\\q?quad|\\ |[ ~])+", "", part).strip() for part in (*parts, text[start:])]

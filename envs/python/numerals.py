@@ -1,0 +1,53 @@
+"""Plain numbers in text: those that a question gives, and those that a program prints."""
+
+import re
+from fractions import Fraction
+
+DIGITS = r"(?:\d{1,3}(?>(?:,\d{3})+)(?!\d)|\d++)(?:\.\d++)?|\.\d++"
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety hundred"
+NUMBER_WORDS = dict(zip(f"{_SMALL} {_TENS}".split(), (*range(20), *range(20, 101, 10)), strict=True))
+
+_MAX_CHARS = 1000
+_NUMBER = re.compile(rf"-?(?:{DIGITS})(?:[eE][-+]?\d{{1,3}}|/\d++)?")
+_MENTIONED = re.compile(rf"(?:{DIGITS})(?:/\d++)?|\b(?:{'|'.join(NUMBER_WORDS)})\b")
+# One that stands by itself, unlike the 3 of x**3 or sqrt(3).
+_PRINTED = re.compile(rf"(?<![\w./*^-])(?<![a-z]\()(?>{_NUMBER.pattern})(?![\w/*^])")
+# A call that prints a long list would hit any value by chance, so only its last few values can be a finding.
+_VALUES_READ = 5
+
+
+def value_of(text: str) -> Fraction | None:
+    """The value of a text that is one integer, decimal or fraction."""
+    text = text.strip()
+    if len(text) > _MAX_CHARS or not _NUMBER.fullmatch(text):
+        return None
+    top, _, bottom = text.replace(",", "").partition("/")
+    return Fraction(top) / int(bottom or 1) if int(bottom or 1) else None
+
+
+def numbers_in(text: str) -> set[Fraction]:
+    """The sizes of the numbers that a text mentions, in digits or in words."""
+    values = (value_of(str(NUMBER_WORDS.get(found, found))) for found in _MENTIONED.findall(text.lower()))
+    return {value for value in values if value is not None}
+
+
+def last_lines(output: str) -> list[str]:
+    return [line.strip() for line in output.strip().splitlines()[-_VALUES_READ:]]
+
+
+def printed_values(output: str) -> list[Fraction]:
+    """The last numbers of a program's output. Of a line with words, such as "Day 2: 30 km", only the last counts."""
+    numbers: list[str] = []
+    for line in last_lines(output):
+        found = _PRINTED.findall(line)
+        numbers += found[-1:] if re.search("[a-zA-Z]{2}", line) else found if len(found) <= _VALUES_READ else []
+    return [value for value in map(value_of, numbers[-_VALUES_READ:]) if value is not None]
+
+
+def is_close(printed: Fraction, wanted: Fraction) -> bool:
+    """Equal, but for the rounding of floats. Two whole numbers must be the same."""
+    return printed == wanted or (printed.denominator > 1 and abs(printed - wanted) * 10**12 <= abs(wanted))

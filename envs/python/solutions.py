@@ -1,0 +1,32 @@
+"""Worked solutions, in which GSM8K marks each sum as <<48/2=24>>: their values, and their steps as a demonstration."""
+
+import re
+from collections.abc import Iterator
+
+from ..answers import find_boxes
+from .numerals import numbers_in, value_of
+
+_SUM = re.compile(r"<<([^<>=]*+)=([^<>=]*+)>>")
+_OPERATION = re.compile(r"[\d.)]\s*+[-+*/]")
+_FINAL_LINE = re.compile(r"^(?:####|A:).*\Z", re.MULTILINE)
+_DIAGRAM = re.compile(r"\[asy\].*?(?:\[/asy\]|\Z)\s*", re.DOTALL)
+
+
+def intermediates_of(solution: str, question: str, answer: str) -> tuple[str, ...]:
+    """The results of the marked sums, but for the answer and for numbers that the question gives."""
+    known = {None, value_of(answer), *numbers_in(question)}
+    results = {value_of(result): result.strip() for _, result in _SUM.findall(solution)}
+    return tuple(result for value, result in results.items() if value not in known)
+
+
+def steps_of(solution: str, boxed_answer: str, max_sums: int) -> Iterator[tuple[str, str | None]]:
+    """The solution's text up to each sum, with that sum as code, and last the rest of it with a boxed answer."""
+    text = _FINAL_LINE.sub("", _DIAGRAM.sub("", solution))
+    start = 0
+    for found in [found for found in _SUM.finditer(text) if _OPERATION.search(found[1])][:max_sums]:
+        # The currency sign in `= $<<2*5=10>>10` belongs with the result, after the call.
+        lead = text[start : found.start()].removesuffix("$")
+        yield _SUM.sub("", lead).strip(), found[1].strip()
+        start += len(lead)
+    rest = _SUM.sub("", text[start:]).strip()
+    yield rest if find_boxes(rest) else f"{rest}\n{boxed_answer}".strip(), None

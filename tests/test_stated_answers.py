@@ -1,0 +1,124 @@
+"""Answers without a box, and what a missing mark costs."""
+
+import time
+
+import pytest
+
+from toolgym.envs import play
+from toolgym.envs.python import PythonEnv
+from toolgym.envs.python.prose import stated_answer
+from toolgym.envs.search import SearchEnv
+from toolgym.rewards import PRESETS
+
+QUESTION = "Jo runs 3 sprints of 60 meters, five times a week, for 8 weeks. How far is that?"
+
+
+def grade(reply, gold, question=QUESTION):
+    with PythonEnv([{"question": question, "answer": gold}]) as env:
+        return play(env, "0", [reply])
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold"),
+    [
+        ("The total distance that he runs in a week is **540** meters.", "540"),
+        ("She made a profit of **$50,000**.", "50000"),
+        ("She pays $12.50 for 3 sprints and $60 in all 8 weeks.", "12.5"),
+        ("They eat 7 dozen.", "7"),
+        ("1. 3 * 60 = 180\n2. 180 * 5 = 900\n\nSo in 8 weeks, with 5 days of 3 sprints, Jo runs 7,200 meters.", "7200"),
+        ("3 sprints x 60 meters = 180 meters\n180 meters x 5 = 900 meters", "900"),
+        ("With 180 a day, she runs **900 meters** a week.\n\nLet me know if you need more!", "900"),
+        ("It is 180 a day, so the total is 180 \u00d7 5 = 900.", "900"),
+        ("The total is:\n\\[\n180 \\times 5 = 900 \\text{ meters}\n\\]", "900"),
+        ("The chance is $\\frac{3}{8}$.", "0.375"),
+        ("The side is \\(2\\sqrt{3}\\) cm long.", "\\sqrt{12}"),
+        ("We find $x = 7$.", "7"),
+        ("It takes 2 1/2 hours.", "2.5"),
+        ("The temperature is -4 degrees.", "-4"),
+        ("That is 25% of them.", "25"),
+        ("She runs 8 weeks.", "8"),
+        ("On the 4th day Mr. Li has 19 left.", "19"),
+        ("The answer is Evelyn.", "\\text{Evelyn}"),
+        ("The answer is seven.", "7"),
+        ("**18**", "18"),
+        ("18 dollars", "18"),
+        ("Answer: She has 18 apples.", "18"),
+    ],
+)
+def test_the_only_candidate_passes(reply, gold):
+    assert grade(reply, gold).success
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "It is either **7** or **9**.",
+        "It is **7** or 8.",
+        "It could be 5, 6, 7 or 8.",
+        "The values are 3, 5, 7.",
+        "I get 9 and 7.",
+        "It is between 7 and 8.",
+        "It takes 7-8 days.",
+        "It is not 7.",
+        "It isn't 7.",
+        "I do not think that it is 7.",
+        "7 is not the answer.",
+        "It is more than 7.",
+        "It is 7. That is wrong, though.",
+        "Is it 7?",
+        "Maybe 7.",
+        "It is 9. It is 7.",
+        "It might be 9. Let us say 7.",
+        "The answer is 9. On reflection the answer is 7.",
+        "- 6\n- 9\n- 7",
+        "She has 7 apples and 9 pears.",
+        "x = 9, y = 7",
+        "First, 3 + 4 = 7. So she has 14.",
+        "It is 7 + 2.",
+        "It is -7.",
+        "It is 7 million.",
+        "It is 7 squared.",
+        "It is 7 tenths.",
+        "It is 7x.",
+        "It is 7√2.",
+        "We get $2x = 7$.",
+        "We get 2x = 7.",
+        "It is 17.",
+        "It is 7.5.",
+    ],
+)
+def test_hedges_denials_lists_and_other_values_fail(reply):
+    assert not grade(reply, "7").success
+
+
+def test_a_word_of_the_question_is_no_hedge():
+    question = "Of 20 pupils, 13 passed. How many did not pass?"
+    assert grade("So 7 of the 20 pupils didn't pass.", "7", question).success
+    assert not grade("The number is not 7.", "7", question).success
+
+
+@pytest.mark.parametrize(
+    "unit", ["1 ", "$1", "\\(", "\\[ ", "1,", "1+", " ", "*", "a", "1. ", "so 1 = ", "answer is 1\n"]
+)
+def test_a_long_reply_is_read_quickly(unit):
+    start = time.process_time()
+    stated_answer(unit * 50_000, QUESTION)
+    assert time.process_time() - start < 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_marked"),
+    [("\\boxed{18}", True), ("**Final Answer:** 18", True), ("#### 18", True), ("18", False), ("It is 18.", False)],
+)
+def test_a_missing_mark_costs_format_and_is_reported(reply, is_marked):
+    episode = grade(reply, "18")
+    last = episode.steps[-1]
+    assert episode.success and (last["answer"], last["gold"], last["answer_marked"]) == ("18", ["18"], is_marked)
+    assert last["metrics"]["unmarked"] == (not is_marked)
+    assert PRESETS["procedural"](episode.steps).terms["format"] == is_marked
+
+
+def test_in_search_an_unmarked_answer_must_stand_alone():
+    env = SearchEnv([{"question": "Which river?", "answer": "Douro", "context": "A text."}])
+    ends = [play(env, "0", [reply]).steps[-1] for reply in ("<answer>Douro</answer>", "Douro.", "It is the Douro.")]
+    assert [(end["success"], end["format_ok"]) for end in ends] == [(True, True), (True, False), (False, False)]
