@@ -38,11 +38,9 @@ def gigpo(group: Group, *, standardise: bool = True) -> list[list[float]]:
     advantages = grpo(group, standardise=standardise)
     by_state: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
     for member, score in enumerate(group):
-        if score:
-            for step, (state, value) in enumerate(
-                zip(score.states, _sums_to_end(score.steps, GIGPO_DISCOUNT), strict=True)
-            ):
-                by_state[state][member, step] = value
+        if score and score.states:
+            for step, value in enumerate(_sums_to_end(score.steps, GIGPO_DISCOUNT)):
+                by_state[score.states[step]][member, step] = value
     for returns in by_state.values():
         for (member, step), value in zip(returns, centre(list(returns.values()), standardise=standardise), strict=True):
             advantages[member][step] += value
