@@ -12,7 +12,7 @@ from tiny import branching_traces, tiny_model
 
 from toolgym.agents.policy import Policy
 from toolgym.agents.trace import Trace
-from toolgym.rewards import Reward, Score
+from toolgym.rewards import PRESETS, Reward, Score
 from toolgym.rewards.trm import Label
 from toolgym.training import estimators
 from toolgym.training.config import AlgoConfig, LearnerConfig
@@ -78,6 +78,33 @@ def test_a_user_turn_is_not_charged_for_anothers_calls():
 def test_return_to_go_leaves_out_what_came_before_a_step():
     group = [Score([1.0, 0.0], {}), Score([0.0, 1.0], {})]
     assert estimators.return_to_go(group, standardise=False) == [[0.25, -0.75], [0.25, 0.25]]
+
+
+def test_gigpo_adds_each_steps_standing_among_those_that_start_from_its_state():
+    # In state s the returns are 0.95, 0.9025 and 0.95; in t they are 1 and 1; nothing else starts from u.
+    group = [Score([0, 1], {}, states=[*"st"]), Score([0, 0, 1], {}, states=[*"sst"]), None]
+    assert estimators.gigpo(group) == near([[0.5773, 0], [-1.1547, 0.5773, 0], []])
+    group = [Score([0.5, 1], {}, states=[*"st"]), Score([0.5, 0, 0], {}, states=[*"stu"])]
+    assert estimators.gigpo(group, standardise=False) == near([[0.5 + 0.475, 0.5 + 0.5], [-0.5 - 0.475, -1, -0.5]])
+
+
+def test_under_gigpo_a_failed_call_is_charged_to_its_own_step_even_when_all_succeed():
+    row = task(["mkdir('d')", "mv('f', 'd')"], {"f": "x"})
+    routes = (["mkdir('d')", "mv('f', 'd')"], ["mkdir('d')", "mv('g', 'd')", "mv('f', 'd')"])
+    scores = [PRESETS["procedural"](run(row, *calls).steps) for calls in routes]
+    assert estimators.grpo(scores) == [[0] * 3, [0] * 4]
+    direct, recovered = estimators.gigpo(scores)
+    assert recovered[1] < 0 < recovered[2] == direct[1]
+
+
+def test_steps_share_a_state_whatever_the_order_of_changes_but_not_across_folders_or_reads():
+    def last_state(*calls):
+        return PRESETS["outcome"](run(task(["touch('a')"], {"d/": None}), *calls).steps).states[-1]
+
+    both = last_state("touch('a')", "touch('b')")
+    assert both == last_state("touch(file_name='b')", "rm('x')", "touch('c')", "rm('c')", "touch('a')")
+    others = [last_state(), last_state("touch('a')"), last_state("cd('d')"), last_state("ls()")]
+    assert len({both, *others}) == 5
 
 
 @pytest.mark.parametrize("estimator", estimators.ESTIMATORS.values())

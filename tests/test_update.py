@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from helpers import run, task
-from tiny import branching_traces, tiny_model
+from tiny import branching_traces, stock_logprobs, tiny_model
 
 from toolgym.agents.loading import make_sampler
 from toolgym.agents.policy import Policy
@@ -112,6 +112,19 @@ def test_an_update_follows_the_advantages_and_further_epochs_are_clipped():
     better, worse = (learner.policy.logprobs([e.trace]).sum().item() - sum(e.trace.logprobs) for e in examples)
     assert better > 0 > worse
     assert metrics["clipped"] > 0 and metrics["kl"] > 0 and metrics["sampler_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("importance_cap", [0, 2])
+def test_a_demonstration_gets_the_supervised_gradient_and_is_no_part_of_the_samplers_gap(importance_cap):
+    learner = new_learner()
+    sampled, other = examples_for(learner.policy, [0.0, 0.0])
+    shown = policy_update.Example.to_imitate(Trace(other.trace.ids, other.trace.spans), 0.3)
+    metrics = policy_update.backward(learner, [sampled, shown], AlgoConfig(importance_cap=importance_cap))
+
+    stock = tiny_model()
+    (-0.3 * stock_logprobs(stock, shown.trace).sum() / len(sampled.advantages + shown.advantages)).backward()
+    torch.testing.assert_close(learner.policy.model.model.norm.weight.grad, stock.model.norm.weight.grad)
+    assert metrics["drift"] < 1e-5 and metrics["clipped"] == 0
 
 
 def test_importance_weights_scale_the_gradient_and_leave_the_clip_to_the_learners_own_ratio():

@@ -36,14 +36,16 @@ def gigpo(group: Group, *, standardise: bool = True) -> list[list[float]]:
     Steps are compared by their discounted returns, so a step that gained nothing ranks below one that did.
     """
     advantages = grpo(group, standardise=standardise)
-    by_state: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+    returns = [_sums_to_end(score.steps, GIGPO_DISCOUNT) if score else [] for score in group]
+    visits: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # By state and episode, the steps.
     for member, score in enumerate(group):
-        if score and score.states:
-            for step, value in enumerate(_sums_to_end(score.steps, GIGPO_DISCOUNT)):
-                by_state[score.states[step]][member, step] = value
-    for returns in by_state.values():
-        for (member, step), value in zip(returns, centre(list(returns.values()), standardise=standardise), strict=True):
-            advantages[member][step] += value
+        for step, state in enumerate(score.states if score else ()):
+            visits[state][member].append(step)
+    for visitors in visits.values():
+        rows = [[returns[member][step] for step in steps] for member, steps in visitors.items()]
+        for (member, steps), standings in zip(visitors.items(), _centre_pooled(rows, standardise), strict=True):
+            for step, standing in zip(steps, standings, strict=True):
+                advantages[member][step] += standing
     return advantages
 
 
