@@ -77,14 +77,14 @@ class Warmup:
         return math.ceil(episodes / self._config.warmup.batch_size)
 
     def step(self, learner: Learner, step: int, episodes: int) -> dict[str, float]:
-        """Update number `step`, from 0, of a warm-up on so many episodes. The learning rate decays linearly to 0."""
+        """Update number `step`, from 0, of a warm-up on so many episodes."""
         options = self._config.warmup
         assert options.lr is not None and options.batch_size
         start = step * options.batch_size
         traces = learner.policy.ranks.first(partial(self._draw, start, min(options.batch_size, episodes - start)))
         if not traces:
             return {}
-        learner.set_lr(options.lr * (1 - step / self.step_count(episodes)))
+        learner.set_lr(options.lr * schedule(step, self.step_count(episodes)))
         loss = learner.backward(traces, lambda _batch, logprobs: -logprobs)
         return ({"loss": loss} if math.isfinite(loss) else {}) | learner.step()
 
@@ -112,6 +112,15 @@ class Warmup:
         traces = policy.ranks.first(partial(self._first, self._data.validation, count))
         logprobs = [value for trace in policy.trace_logprobs(traces, learner.budget) for value in trace]
         return -fmean(logprobs) if logprobs else None
+
+
+def schedule(step: int, total: int) -> float:
+    """The share of the peak learning rate. It rises for a tenth of the steps, then decays linearly to 0.
+
+    Adam's first updates move every weight by the full learning rate, which at the peak damages a model.
+    """
+    rise = math.ceil(total / 10)
+    return min((step + 1) / rise, (total - step) / (total - rise + 1))
 
 
 def has_stopped_improving(losses: Sequence[float]) -> bool:
