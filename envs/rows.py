@@ -18,6 +18,7 @@ class Row:
     place: str
     file: Path | None = None
     decimal_commas: bool = False  # The file is of a kind in which 1,5 may be a number.
+    stored: Any = None  # For a row of an Arrow table: the value with the nulls that Arrow padded it with.
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -28,6 +29,8 @@ class Row:
             raise InputError(f"{self.place}: {explain(error)}") from None
         except InputError as error:
             raise InputError(f"{self.place}: {error}") from None
+        except RecursionError:  # A cell can hold JSON as text, whose depth the reader does not see.
+            raise InputError(f"{self.place}: its lists or objects nest too deeply") from None
 
 
 def column_name(key: object) -> str:

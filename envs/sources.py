@@ -17,11 +17,12 @@ from .rows import Row, column_name
 
 Source = str | os.PathLike[str] | Iterable[Any]
 
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_BLANK = re.compile(r"[\s\ufeff]*")
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?::[\w.-]+){0,2}")
 _SUFFIXES = (".json", ".jsonl", ".gz", ".csv", ".tsv", ".txt", ".parquet")
 _CHUNK_CHARS = 1 << 20
 _MAX_TITLE_LINES = 20
+MAX_DEPTH = 150
 
 
 class WrittenFloat(float):
@@ -49,11 +50,26 @@ def read_rows(source: Source, columns: Collection[str] = ()) -> Iterator[Row]:
     first = next(rows, None)
     if first is None:
         raise InputError(f"{name} is empty.")
-    return itertools.chain([first], rows)
+    return map(_within_depth, itertools.chain([first], rows))
 
 
-def _numbered(values: Iterable[Any], name: str, file: Path | None = None) -> Iterator[Row]:
-    return (Row(value, f"{name}[{index}]", file) for index, value in enumerate(values))
+def _within_depth(row: Row) -> Row:
+    level = [row.value]
+    for _ in range(MAX_DEPTH + 1):
+        # By identity, since the rows of a list may share their parts.
+        containers = {id(value): value for value in level if isinstance(value, (dict, list, tuple))}.values()
+        if not containers:
+            return row
+        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
+    raise InputError(f"{row.place}: its lists or objects nest deeper than {MAX_DEPTH} levels")
+
+
+def _numbered(values: Iterable[Any], name: str) -> Iterator[Row]:
+    if schema := getattr(getattr(values, "features", None), "arrow_schema", None):  # A Hugging Face data set has it.
+        from .arrow_rows import unpadded_rows
+
+        return unpadded_rows(values, schema, name)
+    return (Row(value, f"{name}[{index}]") for index, value in enumerate(values))
 
 
 def _is_dataset(name: str) -> bool:
@@ -90,11 +106,13 @@ def _read_file(path: Path, columns: Collection[str]) -> Iterator[Row]:
     name = path.name.lower()
     try:
         if name.endswith(".parquet"):
-            yield from _read_parquet(path)
+            from .arrow_rows import read_parquet
+
+            yield from read_parquet(path)
             return
         opener: Any = gzip.open if name.endswith(".gz") else open
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as stream:
-            is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
+        is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
+        with opener(path, "rt", encoding="utf-8-sig", newline="" if is_table else None) as stream:
             yield from _read_csv(stream, path, columns) if is_table else _read_json(stream, path)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
@@ -102,53 +120,85 @@ def _read_file(path: Path, columns: Collection[str]) -> Iterator[Row]:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        yield from _numbered((value for batch in batches for value in _rows_of(batch)), str(path), path)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-
-
-def _rows_of(batch: Any) -> Any:
-    """A 32-bit 1234.56 is read by its digits, since widening it would give 1234.56005859375."""
-    for index, name in enumerate(batch.schema.names):
-        if str(batch[index].type) == "float":
-            batch = batch.set_column(index, name, batch[index].cast("string").cast("double"))
-    return batch.to_pylist()
-
-
 def _read_json(stream: TextIO, path: Path) -> Iterator[Row]:
-    """The values of JSON Lines or of one array of objects. A value may span lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=WrittenFloat)
-    text = "".join(stream.readlines(_CHUNK_CHARS))
-    opening = re.match(r"\s*\[(?=\s*[{\]])", text)
-    in_array, end = opening is not None, opening.end() if opening else 0
-    line, counted = 1, 0
-    while gap := _SEPARATORS.match(text, end):
-        start = gap.end()
-        line, counted = line + text.count("\n", counted, start), start
-        if in_array and text.startswith("]", start):
-            in_array, end = False, start + 1
-            continue
-        try:
-            value, end = decoder.raw_decode(text, start)
-            json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair would crash a tokenizer.
-        except json.JSONDecodeError as error:
-            # Chunks end with a line, so a value that one cuts short fails at its very end.
-            if error.pos == len(text) and (more := stream.readlines(max(_CHUNK_CHARS, len(text) - start))):
-                text, end, counted = text[start:] + "".join(more), 0, 0
-                continue
-            if start == len(text) and not in_array:
-                return
-            found = f"line {line + text.count(chr(10), start, error.pos)}, column {error.colno}"
-            hint = "" if ".json" in path.name.lower() else ". A table's name must end in .csv or .tsv"
-            raise InputError(f"{path}:{line}: invalid JSON: {error.msg} ({found}){hint}") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}:{line}: invalid JSON: {error}") from None
-        yield Row(value, f"{path}:{line}", path)
+    """The objects of one array, or values that each start a line. A value may span lines, and a comma may follow it."""
+    text = _JsonText(stream, path)
+    if text.peek() != "[":
+        while text.peek():
+            yield text.read()
+            line = text.line
+            if text.peek() == ",":
+                text.skip()
+            if text.peek() and text.line == line:
+                raise text.error("Expecting a line break after the row")
+        return
+    text.skip()
+    expects_row = text.peek() != "]"
+    while expects_row:
+        yield text.read()
+        if expects_row := text.peek() == ",":
+            text.skip()
+    if text.peek() != "]":
+        raise text.error("Expecting ',' or ']'")
+    text.skip()
+    if text.peek():
+        raise text.error("Extra data after the array of rows")
+
+
+class _JsonText:
+    """A place in a JSON file, of which only a chunk of lines is in memory."""
+
+    def __init__(self, stream: TextIO, path: Path) -> None:
+        self._stream, self._path = stream, path
+        self._decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=WrittenFloat)
+        self._text, self._position, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """Move to the next character that is not blank, and return it. It is empty at the end of the file."""
+        while blank := _BLANK.match(self._text, self._position):
+            self._move_to(blank.end())
+            if self._position < len(self._text) or not self._read_more():
+                break
+        return self._text[self._position : self._position + 1]
+
+    def skip(self) -> None:
+        self._position += 1
+
+    def read(self) -> Row:
+        self.peek()
+        place = f"{self._path}:{self.line}"
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+                json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair would crash a tokenizer.
+            except json.JSONDecodeError as error:
+                # Chunks end with a line, so a value that one cuts short fails at its very end.
+                if error.pos < len(self._text) or not self._read_more():
+                    raise self.error(error.msg, error.pos) from None
+            except ValueError as error:
+                raise InputError(f"{place}: invalid JSON: {error}") from None
+            except RecursionError:
+                raise InputError(f"{place}: its lists or objects nest deeper than {MAX_DEPTH} levels") from None
+            else:
+                self._move_to(end)
+                return Row(value, place, self._path)
+
+    def error(self, problem: str, position: int | None = None) -> InputError:
+        position = self._position if position is None else position
+        line = self.line + self._text.count("\n", self._position, position)
+        column = position - self._text.rfind("\n", 0, position)
+        hint = "" if ".json" in self._path.name.lower() else ". A table's name must end in .csv or .tsv"
+        return InputError(f"{self._path}:{self.line}: invalid JSON: {problem} (line {line}, column {column}){hint}")
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        more = self._stream.readlines(max(_CHUNK_CHARS, len(self._text) - self._position))
+        if more:
+            self._text, self._position = self._text[self._position :] + "".join(more), 0
+        return bool(more)
 
 
 def _read_csv(stream: TextIO, path: Path, columns: Collection[str]) -> Iterator[Row]:

@@ -1,9 +1,10 @@
 import json
 
+import pyarrow.parquet
 import pytest
 from helpers import task, write_lines
 
-from toolgym.envs import InputError, play_reference
+from toolgym.envs import InputError, play_reference, sources
 from toolgym.envs.filesystem import FilesystemEnv
 
 ROWS = [
@@ -88,3 +89,58 @@ def test_bfcl_categories_that_we_cannot_reproduce_are_refused(bfcl):
             FilesystemEnv(tasks=bfcl / f"data/BFCL_v4_multi_turn_{category}.json")
     env = FilesystemEnv(tasks=bfcl / "data/BFCL_v4_multi_turn_miss_param.json")
     assert [play_reference(env, task_id).success for task_id in env.tasks.ids] == [True] * 13
+
+
+@pytest.mark.parametrize(
+    "text", ["[A,,,B]", "[A B]", "[A,]", "[,A]", "[A] B", "[A]\n[B]", "[A,\nB", "A B", "A,B", "A,,\nB", ",A", "A\n]"]
+)
+def test_text_that_is_neither_json_nor_json_lines_is_refused(tmp_path, text):
+    (tmp_path / "rows.json").write_text(text.replace("A", '{"a": 1}').replace("B", '{"a": 2}'))
+    with pytest.raises(InputError, match=r"rows.json:\d: invalid JSON"):
+        list(sources.read_rows(tmp_path / "rows.json"))
+
+
+@pytest.mark.parametrize("text", [json.dumps(ROWS, indent=1), "\r".join(LINES), ",\n\n".join(LINES) + ",\n"])
+def test_rows_may_span_chunks(tmp_path, monkeypatch, text):
+    monkeypatch.setattr(sources, "_CHUNK_CHARS", 1)
+    (tmp_path / "rows.json").write_bytes(text.encode())
+    assert [row.value for row in sources.read_rows(tmp_path / "rows.json")] == ROWS
+
+
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_a_row_that_nests_too_deeply_is_named(tmp_path, depth):
+    (tmp_path / "rows.jsonl").write_text('{}\n{"a": ' + "[" * depth + "]" * depth + "}")
+    with pytest.raises(InputError, match=r"rows.jsonl:2: .*nest deeper"):
+        list(sources.read_rows(tmp_path / "rows.jsonl"))
+
+
+def test_a_row_that_holds_itself_is_refused():
+    row = {}
+    row["a"] = [row, row]
+    with pytest.raises(InputError, match=r"rows\[0\]: .*nest deeper"):
+        list(sources.read_rows([row]))
+
+
+def as_parquet(path, rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path / "rows.parquet")
+    return path / "rows.parquet"
+
+
+def test_rows_of_arrow_tables_do_not_gain_each_others_keys(tmp_path):
+    import datasets
+
+    rows = [
+        {"state": {"cart": None, "stock": {"fig": 1}}, "calls": [{"arguments": {"a": [1, None]}}], "note": None},
+        {"state": {"cart": None, "stock": {"nut": 2}}, "calls": [{"arguments": {"b": {"c": ""}}}], "note": "x"},
+    ]
+    for source in (as_parquet(tmp_path, rows), datasets.Dataset(pyarrow.Table.from_pylist(rows))):
+        assert [row.value for row in sources.read_rows(source)] == rows
+
+
+def test_folders_in_parquet_stay_with_their_rows_or_are_refused(tmp_path):
+    def rows(folder):
+        return [task([f"mv('a', '{name}')"], {"a": "x", f"{name}/": folder}, id=name) for name in ("docs", "old")]
+
+    assert list(FilesystemEnv(tasks=as_parquet(tmp_path, rows(""))).tasks) == list(FilesystemEnv(tasks=rows("")).tasks)
+    with pytest.raises(InputError, match="cannot tell which rows have 'docs/'"):
+        FilesystemEnv(tasks=as_parquet(tmp_path, rows(None)))
