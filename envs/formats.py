@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from .errors import unknown
-from .literals import closing, json_call, python_calls
+from .literals import KEY, NAME, WORD, closing, json_call, python_calls, python_name
 from .protocols import SearchR1, ToRL
 from .replies import CallFormat, Reply
 from .types import Call
 
-_JSON_CALL = r"""\{\s*+["']name["']\s*+:\s*+["'][\w.-]*+["']\s*+,\s*+["'](?:param|arg)"""
+_JSON_CALL = r"""\{\s*+["']name["']\s*+:\s*+["'][^"'\n]*+["']\s*+,\s*+["'](?:param|arg)"""
 # What follows a call's opening bracket, and not that of "File(s) moved."
-_ARGUMENT = r"""\(\s*+(?:\w++\s*+=|[)"'\[{*\d-]|True|False|None|\Z)"""
+_ARGUMENT = rf"""\(\s*+(?:{KEY}\s*+=|[)"'\[{{*\d-]|True|False|None|\Z)"""
+_MAX_CHAIN = 16
 
 
 def _dump(value: Any) -> str:
@@ -105,6 +106,9 @@ class _Bracketed(CallFormat):
     @abstractmethod
     def _read(self, text: str) -> list[Call]: ...
 
+    def _starts_call(self, text: str, start: int) -> bool:
+        return bool(self._another.match(text, start))
+
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int | None]:
         calls: list[Call] = []
         while (end := closing(text, start)) is not None:
@@ -114,7 +118,7 @@ class _Bracketed(CallFormat):
             start = gap.end()
             if start == len(text):
                 return calls, None
-            if not self._another.match(text, start):
+            if not self._starts_call(text, start):
                 return calls, end
         return [*calls, Call(syntax_error="a string or a bracket is not closed")], None
 
@@ -138,23 +142,82 @@ class Llama3(_Bracketed):
 
 
 class Pythonic(_Bracketed):
-    """A list of Python-style calls. One that opens the message needs no list."""
+    """A list of Python-style calls. One that opens the message needs no list.
+
+    Maths has the same shape, as in `gcd(36, 54) = 18`. It is told from a call by its arguments and by what follows it.
+    """
 
     name = "python"
     instruction = 'Call a tool like this: [tool(key="value")]'
-    _bare, _listed = rf"[A-Za-z_]\w*+(?>(?:\.[A-Za-z_]\w*+)*){_ARGUMENT}", r"\[\s*+[A-Za-z_][\w.]*+\("
+    _bare, _listed = rf"(?![\d$@]){WORD}{_ARGUMENT}", rf"\[\s*+{NAME}\("
     _another = re.compile(f"{_listed}|{_bare}")
     opening = re.compile(rf"\A\s*+(?:```\w*+\s*+)?(?={_bare})|(?:^|<\|python_tag\|>)[ \t]*+(?={_listed})", re.MULTILINE)
-    stray = re.compile(rf"(?:\[|^[ \t]*+){_bare}|<tool_call>", re.MULTILINE)
+    stray = re.compile(rf"(?<![\w\\])(?=\[{NAME}{_ARGUMENT})|^[ \t]*+(?={_bare})", re.MULTILINE)
+    # What a formula's arguments lack: a string, a keyword longer than a variable, or being empty.
+    _unlike_maths = re.compile(r"""[(,=\[{]\s*+["']|\(\s*+\)|[(,]\s*+[\w$@][\w$@./:\[\]-]++\s*+=""")
+    _keyword = re.compile(rf"[(,]\s*+{KEY}\s*+=")
+    _equation = re.compile(r"\s*+(?:=(?!>)|[≈≡≠]|\\(?:approx|equiv|neq?)\b)")
+    _operator = re.compile(r"[ \t]*+(?:[+*/^(≤≥\u00d7·]|-(?!>)|[<>]=?[ \d]|\\)")
+    _line_end = re.compile(r"[ \t;,.`]*+(?:[\r\n#]|<[|/\w]|\Z)")
+    _joint = re.compile(r"[ \t;,]*+")
+
+    def _first_call(self, text: str, position: int = 0) -> re.Match[str] | None:
+        while found := self.opening.search(text, position):
+            if (end := self._prose_until(text, found.end())) is None:
+                return found
+            position = end
+        return None
+
+    def _starts_call(self, text: str, start: int) -> bool:
+        return super()._starts_call(text, start) and self._prose_until(text, start) is None
+
+    def _has_stray_call(self, text: str) -> bool:
+        position = 0
+        while found := self.stray.search(text, position):
+            start = found.end()
+            position = closing(text, start) or len(text)
+            could_be_call = text[start] == "[" or self._unlike_maths.search(text, start, position)
+            if could_be_call and self._prose_until(text, start) is None:
+                return True
+        return "<tool_call>" in text
+
+    def _prose_until(self, text: str, start: int) -> int | None:
+        """Where the text that looks like a call at `start` ends, if it is prose after all."""
+        if (end := closing(text, start)) is None:
+            return None
+        if text[start] == "[":
+            return None if self._is_list_of_calls(text, start, end) else end
+        if self._unlike_maths.search(text, start, end):
+            return end if self._equation.match(text, end) else None
+        # In `f(1), f(2) and f(3) are odd`, the last one tells.
+        for _ in range(_MAX_CHAIN):
+            joint = self._joint.match(text, end)
+            if not (joint and self._another.match(text, joint.end()) and (following := closing(text, joint.end()))):
+                break
+            end = following
+        stands_alone = self._line_end.match(text, end) and not self._equation.match(text, end)
+        is_literal = stands_alone and not python_calls(text[start : closing(text, start)])[0].syntax_error
+        return None if is_literal else end
+
+    def _is_list_of_calls(self, text: str, start: int, end: int) -> bool:
+        if self._unlike_maths.search(text, start, end):
+            return True
+        if self._equation.match(text, end) or self._operator.match(text, end):
+            return False
+        if self._keyword.search(text, start, end):
+            return True
+        name = text[start + 1 : text.index("(", start)].strip()
+        return " " not in name and text[start : end - 1].rstrip(", \t\r\n").endswith(")")
 
     def _read(self, text: str) -> list[Call]:
         return python_calls(text)
 
     def render(self, calls: Sequence[Call]) -> str:
         def keywords(call: Call) -> str:
-            return ", ".join(f"{k}={_dump(v) if isinstance(v, str) else repr(v)}" for k, v in call.keywords.items())
+            pairs = call.keywords.items()
+            return ", ".join(f"{python_name(k)}={_dump(v) if isinstance(v, str) else repr(v)}" for k, v in pairs)
 
-        return "[" + ", ".join(f"{call.name}({keywords(call)})" for call in calls) + "]"
+        return "[" + ", ".join(f"{python_name(call.name)}({keywords(call)})" for call in calls) + "]"
 
 
 TOOL_FORMATS = (Hermes(), Llama3(), Pythonic())  # Those that chat templates teach.

@@ -4,18 +4,29 @@ import ast
 import json
 import re
 import threading
+import uuid
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from .types import Call
 
 MAX_NESTING = 32
 
-_TOKEN = re.compile(
+_STRING = (
     r"""'''(?:[^\\]|\\.)*?(?:'''|\\?\Z)|\"\"\"(?:[^\\]|\\.)*?(?:\"\"\"|\\?\Z)"""
-    r"""|'(?>(?:[^'\\]++|\\.)*)'?|"(?>(?:[^"\\]++|\\.)*)"?|[\[\](){}]""",
-    re.DOTALL,
+    r"""|'(?>(?:[^'\\]++|\\.)*)'?|"(?>(?:[^"\\]++|\\.)*)"?"""
 )
+_TOKEN = re.compile(rf"{_STRING}|[\[\](){{}}]", re.DOTALL)
+_TOKEN_OR_COMMA = re.compile(rf"#[^\n]*+|{_TOKEN.pattern}|,", re.DOTALL)
+# In a Python-style call, names stand as the tools spell them: get-tide(from="a"), Get Area($top=1). Any may be quoted.
+WORD = r"\d*+[\w$@][\w$@./:-]*+"
+_QUOTED = r'''"(?>(?:[^"\\\n]++|\\.)*)"'''
+_PLAIN_NAME = rf"{WORD}(?: [\w$@][\w$@./:-]*+)*"
+NAME = rf"(?>{_PLAIN_NAME}|{_QUOTED})"
+KEY = rf"(?>{NAME}(?:\[\w*+\])*)"
+_CALLED = re.compile(rf"\s*+({NAME})(?= *+\()")
+_KEYWORD = re.compile(rf"\s*+({KEY})(?=\s*+=(?!=))")
 _SOURCE_NAME = "<tool call>"
 # CPython before 3.11.8 can fail when two threads build syntax trees at once.
 _PARSER_LOCK = threading.Lock()
@@ -115,13 +126,40 @@ def dotted_name(node: ast.expr) -> str | None:
 def python_calls(text: str) -> list[Call]:
     """The calls of `f(a=1)` or `[f(a=1), g()]`."""
     try:
-        tree = parse_expression(text)
+        source, names = _with_placeholders(text.strip())
+        tree = parse_expression(source)
     except ValueError as error:
         return [Call(syntax_error=str(error))]
-    return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+    return [_python_call(node, names) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
 
 
-def _python_call(node: ast.expr) -> Call:
+def python_name(name: str) -> str:
+    """A tool's or an argument's name as a Python-style call writes it."""
+    return name if re.fullmatch(_PLAIN_NAME, name) else json.dumps(name, ensure_ascii=False)
+
+
+def _with_placeholders(text: str) -> tuple[str, dict[str, str]]:
+    """The text with identifiers in place of the names of tools and arguments, and the name that each stands for."""
+    call_depth = int(text.startswith("["))
+    found = [] if call_depth else [_CALLED.match(text)]
+    depth = 0
+    for token in _TOKEN_OR_COMMA.finditer(text):
+        depth += (token[0] in "[({") - (token[0] in "])}")
+        if token[0] in "[(," or token[0].startswith("#"):
+            if depth == call_depth:
+                found.append(_CALLED.match(text, token.end()))
+            elif depth == call_depth + 1:
+                found.append(_KEYWORD.match(text, token.end()))
+    prefix, names, pieces, end = f"_{uuid.uuid4().hex}_", dict[str, str](), [], 0
+    for match in filter(None, found):
+        placeholder = f"{prefix}{len(names)}"
+        names[placeholder] = json.loads(match[1]) if match[1].startswith('"') else match[1]
+        pieces += [text[end : match.start(1)], placeholder]
+        end = match.end(1)
+    return "".join([*pieces, text[end:]]), names
+
+
+def _python_call(node: ast.expr, names: Mapping[str, str]) -> Call:
     if not isinstance(node, ast.Call) or not (name := dotted_name(node.func)):
         return Call(syntax_error="a call looks like name(key=value)")
     try:
@@ -130,9 +168,9 @@ def _python_call(node: ast.expr) -> Call:
     except (ValueError, TypeError, RecursionError, OverflowError):
         return Call(syntax_error="arguments must be literals")
     try:
-        keywords = unique_keys(pairs)
-        if "" in keywords:
+        if any(keyword.arg is None for keyword in node.keywords):
             raise ValueError("arguments cannot be unpacked with **")
-        return Call(name, as_json_value(keywords), tuple(as_json_value(positional)))
+        keywords = unique_keys([(names.get(key, key), value) for key, value in pairs])
+        return Call(as_json_value(names.get(name, name)), as_json_value(keywords), tuple(as_json_value(positional)))
     except ValueError as error:
         return Call(syntax_error=str(error))

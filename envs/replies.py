@@ -38,25 +38,31 @@ class CallFormat(ABC):
         if start is None:
             return Reply(tidy=False)
         visible = text[start:]
-        first = self.opening.search(visible)
+        first = self._first_call(visible)
         if first is None:
-            if self.stray.search(visible):
+            if self._has_stray_call(visible):
                 return Reply(calls=[Call(syntax_error=f"it is not in the right form or place. {self.instruction}")])
             return Reply(visible.strip())
         calls, end = self._read_calls(visible, first.end())
         overrun = None if end is None else start + end
         return Reply(visible[: first.start()].strip(), calls, tidy=end is None, overrun=overrun)
 
+    def _first_call(self, text: str, position: int = 0) -> re.Match[str] | None:
+        return self.opening.search(text, position)
+
+    def _has_stray_call(self, text: str) -> bool:
+        return bool(self.stray.search(text))
+
     def _after_reasoning(self, text: str) -> int | None:
         """Where the visible text starts, or None while the reasoning is open. Tags in a call's arguments are data."""
-        first = self.opening.search(text)
+        first = self._first_call(text)
         position = 0
         # Some templates open the reasoning themselves, so that only its end is in the message.
         for tag in _REASONING_TAG.finditer(text):
             if tag.start() < position:
                 continue
             if first and first.start() < position:
-                first = self.opening.search(text, position)
+                first = self._first_call(text, position)
             can_close = tag[0] == "</think>" and not position
             if (
                 first

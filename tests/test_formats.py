@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 from helpers import filesystem, run, task
@@ -147,3 +148,67 @@ def test_reasoning_that_the_template_opened_may_end_within_a_line(name):
 
 def test_text_in_an_argument_is_kept_as_written():
     assert run(MKDIR, "[mkdir(dir_name='total (net)')]").calls[0]["arguments"] == {"dir_name": "total (net)"}
+
+
+@every_format
+def test_a_tools_name_may_hold_spaces_and_slashes(name):
+    calls = [Call("maps/Get Area", {"from": 1})]
+    assert get_format(name).parse(get_format(name).render(calls)).calls == calls
+
+
+@given(name=texts, keys=st.lists(texts, max_size=2))
+def test_any_name_can_be_called_in_the_python_format(name, keys):
+    calls = [Call("f" + name, dict.fromkeys(keys, 1)), Call("g")]
+    assert get_format("python").parse(get_format("python").render(calls)).calls == calls
+
+
+@pytest.mark.parametrize(
+    ("text", "call"),
+    [
+        ('[get-tide(from="a", class=2)]', Call("get-tide", {"from": "a", "class": 2})),
+        ('get-tide(user-id="a, b=c")', Call("get-tide", {"user-id": "a, b=c"})),
+        ("[Get Area($top=1, page[size]=2)]", Call("Get Area", {"$top": 1, "page[size]": 2})),
+        ("[github/repo.import(\n  2,  # why, a=1\n  from = 3,\n)]", Call("github/repo.import", {"from": 3}, (2,))),
+        ("[2fa_check(µ=1)]", Call("2fa_check", {"µ": 1})),
+        ("gcd(36, 54) = ?\n[gcd(36, 54)]", Call("gcd", {}, (36, 54))),
+        ("gcd(36, 54)", Call("gcd", {}, (36, 54))),
+        ('search(query="Oslo") gives the answer', Call("search", {"query": "Oslo"})),
+        ("[ls()]\nf(3) = 18", Call("ls")),
+    ],
+)
+def test_python_calls_are_read_with_names_as_the_tools_spell_them(text, call):
+    assert get_format("python").parse(text).calls == [call]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gcd(36, 54) = 18, so the answer is \\boxed{18}",
+        "gcd(36, 54) is 18.",
+        "gcd(36, 54)\n= 18",
+        "f(1), f(2) and f(3) are odd.",
+        "f(1) + f(2) = 5",
+        "sin(2x)",
+        "P(X=3) is 0.25",
+        'len("abc") = 3',
+        "We have\nf(3) = 18\nso \\boxed{18}",
+        "We have\n\\[\nf(3)\n\\]",
+        "So \\[f(3) = 18\\] and E[max(0, X)] = 2.",
+        "[f(3)]^2 = 9",
+        "The range is [f(0), 3].",
+        "[docs(v2)](https://example.com)",
+        "[see item(s)]",
+    ],
+)
+def test_prose_that_looks_like_a_python_call_is_a_reply(text):
+    reply = get_format("python").parse(text)
+    assert (reply.text, reply.calls, reply.well_formed) == (text, [], True)
+
+
+@pytest.mark.parametrize(
+    "piece", ["f(3) = 1\n", "[f(3)]^2\n", "f(1),", "[a b", "[f(1\n", '["', "a ", "[f(a ", "x[f(1), "]
+)
+def test_the_python_format_reads_long_replies_quickly(piece):
+    started = time.process_time()
+    get_format("python").parse(piece * (100_000 // len(piece)))
+    assert time.process_time() - started < 2
