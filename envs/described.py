@@ -1,34 +1,18 @@
 """Tools that a data set describes, and environments that offer them."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .base import ToolEnv
 from .errors import InputError
 from .matching import call_key
+from .schemas import json_schema, misfit, read_function, resolved
 from .tools import BadCall, Tool
 from .types import Call, CallRecord, Listing, Schema, Turn
 
-_SPELLINGS = {
-    "string": ("string", "str"),
-    "integer": ("integer", "int"),
-    "number": ("number", "float", "double"),
-    "boolean": ("boolean", "bool"),
-    "array": ("array", "list", "tuple"),
-    "object": ("object", "dict"),
-    "null": ("null", "none"),
-}
-_JSON_TYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-_FITTING: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list, tuple),
-    "object": (dict,),
-    "null": (type(None),),
-}
+# The keys that a schema without "properties" may have.
+_WITHOUT_PARAMETERS = {"type", "required", "optional", "description", "additionalProperties", "title", "$schema"}
 
 
 def by_name(call: Call, keys: Sequence[str]) -> dict[str, Any]:
@@ -42,19 +26,17 @@ class DescribedTool(Tool):
     """Its description is a JSON schema, or one that spells types as Python does. No default is filled in."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
-        function = description.get("function", description) if isinstance(description, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise InputError(f'a tool is a JSON schema with a "name", not {str(description)[:60]!r}')
-        given = _json_schema(function.get("parameters") or {})
-        if given.keys() - {"type", "required", "optional", "description", "additionalProperties", "title"} and (
-            "properties" not in given
-        ):
+        function = read_function(description)
+        given = json_schema(function.get("parameters") or {})
+        given = resolved(given, given)
+        if given.keys() - _WITHOUT_PARAMETERS and "properties" not in given:
             raise InputError(f'the parameters of the tool {function["name"]} need "properties"')
         given.pop("optional", None)
         if not isinstance(required := given.get("required") or [], list):
             raise InputError(f'"required" of the tool {function["name"]} must be a list of names')
         parameters: Schema = {"properties": {}, **given, "type": "object", "required": required}
         self.name, self._keys, self._defaults = function["name"], list(parameters["properties"]), {}
+        self._takes_other_keys = given.get("additionalProperties", False) is not False or "patternProperties" in given
         self.schema = {
             "type": "function",
             "function": {"name": self.name, "description": function.get("description") or "", "parameters": parameters},
@@ -64,47 +46,37 @@ class DescribedTool(Tool):
         return by_name(call, self._keys)
 
     def _typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        for key, value in arguments.items():
-            if not _fits(value, self.schema["function"]["parameters"]["properties"][key]):
-                raise BadCall("type", f"{self.name}: {key} has the wrong type")
+        if problem := misfit(arguments, self.schema["function"]["parameters"]):
+            raise BadCall("type", f"{self.name}: {problem}")
         return arguments
 
 
+def without_padding(calls: Iterable[Call], tools: Iterable[Any]) -> list[Call]:
+    """The calls less the null arguments that their tools lack. Rows that were exported from a table have them."""
+    schemas = {function["name"]: function.get("parameters") or {} for function in map(read_function, tools)}
+
+    def is_padding(name: str, key: str, value: Any) -> bool:
+        if value is not None or not isinstance(schema := schemas.get(name), dict):
+            return False
+        properties = resolved(schema, schema).get("properties", schema)
+        return isinstance(properties, Mapping) and properties.get(key) is None
+
+    return [
+        replace(call, keywords={k: v for k, v in call.keywords.items() if not is_padding(call.name, k, v)})
+        for call in calls
+    ]
+
+
 def blank_call(function: Schema) -> Call:
-    """It fits the schema, and means nothing."""
-    properties, required = (function["parameters"][key] for key in ("properties", "required"))
-    blanks = [kinds[0]() for kinds in _FITTING.values()]
-    return Call(function["name"], {key: next(b for b in blanks if _fits(b, properties[key])) for key in required})
+    """It fits the schema if a blank value or a listed one can, and means nothing."""
+    parameters = function["parameters"]
 
+    def blank(key: str) -> Any:
+        schema = parameters["properties"][key]
+        values: list[Any] = [*schema.get("enum", ()), "", 0, False, [], {}, None]
+        return next((value for value in values if not misfit(value, schema)), "")
 
-def _json_schema(given: Any) -> Schema:
-    """A type that JSON Schema has no word for, such as `any`, is left open."""
-    if not isinstance(given, Mapping):
-        raise InputError(f"a parameter's schema must be an object, not {str(given)[:60]!r}")
-    schema = {key: value for key, value in given.items() if value is not None or key == "default"}
-    if spelled := schema.pop("type", None):
-        words = spelled if isinstance(spelled, list) else [spelled]
-        kinds = [_JSON_TYPES.get(re.split(r"\W", str(word).strip().lower())[0]) for word in words]
-        if all(kinds):
-            schema = {"type": kinds if isinstance(spelled, list) else kinds[0]} | schema
-    if "properties" in schema:
-        if not isinstance(schema["properties"], Mapping):
-            raise InputError('"properties" must map each name to its schema')
-        schema["properties"] = {key: _json_schema(own) for key, own in schema["properties"].items() if own is not None}
-    if isinstance(schema.get("items"), Mapping) or schema.get("type") == "array":
-        schema["items"] = _json_schema(schema["items"]) if isinstance(schema.get("items"), Mapping) else {}
-    return schema
-
-
-def _fits(value: Any, schema: Schema) -> bool:
-    if value is None and schema.get("default", ...) is None:
-        return True
-    kinds = schema.get("type") or list(_FITTING)
-    if not any(type(value) in _FITTING.get(kind, ()) for kind in ([kinds] if isinstance(kinds, str) else kinds)):
-        return False
-    if isinstance(value, dict):
-        return all(_fits(value[key], own) for key, own in (schema.get("properties") or {}).items() if key in value)
-    return not isinstance(value, list | tuple) or all(_fits(item, schema.get("items") or {}) for item in value)
+    return Call(function["name"], {key: blank(key) for key in parameters["required"]})
 
 
 class DescribedEnv(ToolEnv):

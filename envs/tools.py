@@ -46,6 +46,7 @@ class Tool:
     schema: Schema
     _keys: list[str]
     _defaults: dict[str, Any]
+    _takes_other_keys = False
 
     def bind(self, call: Call) -> dict[str, Any]:
         """The call's arguments by name, with defaults filled in. They may yet be invalid."""
@@ -54,7 +55,8 @@ class Tool:
     def validate(self, call: Call) -> dict[str, Any]:
         """The arguments as the tool takes them, or a `BadCall`."""
         arguments, required = self.bind(call), self.schema["function"]["parameters"]["required"]
-        problems = [f"unknown argument {key!r}" for key in arguments if key not in self._keys]
+        others = [] if self._takes_other_keys else [key for key in arguments if key not in self._keys]
+        problems = [f"unknown argument {key!r}" for key in others]
         problems += [f"missing argument {key!r}" for key in required if key not in arguments]
         problems += [f"{key!r} is given twice" for key in self._keys[: len(call.positional)] if key in call.keywords]
         if len(call.positional) > len(self._keys):

@@ -120,10 +120,26 @@ def test_a_tasks_own_history_is_neither_trained_on_nor_taken_for_a_step():
     assert json.loads(request_for(episode)[1]["content"])["conversation"][-1]["call"] == 1
 
 
-def test_api_bank_passes_if_any_call_is_the_first_gold_one():
-    env = ToolCallEnv([{"system": PROMPT, "user": "Go.", "answer": [GOLD, GOLD]}], call_format="toolrl")
+def test_api_bank_needs_the_gold_call_alone_and_reports_the_published_rule_too():
+    env = ToolCallEnv([{"system": PROMPT, "user": "Go.", "answer": [GOLD]}], call_format="toolrl")
     wrong = GOLD | {"parameters": {"side": "2"}}
-    assert [play(env, "0", [tagged(*calls)]).success for calls in ([wrong, GOLD], [wrong])] == [True, False]
+    ends = [play(env, "0", [tagged(*calls)]).steps[-1] for calls in ([GOLD], [wrong, GOLD], [GOLD, GOLD], [wrong])]
+    assert [end["success"] for end in ends] == [True, False, False, False]
+    assert [end["metrics"]["api_bank_published"] for end in ends] == [1, 1, 1, 0]
+
+
+def test_a_prompted_tools_default_may_be_added_but_does_not_replace_a_gold_argument():
+    prompt = PROMPT.replace("'int'}", "'int', 'default': 2}, 'unit': {'type': 'str', 'default': 'm'}")
+    env = ToolCallEnv([{"system": prompt, "user": "Go.", "answer": GOLD}], call_format="toolrl")
+    ends = [
+        play(env, "0", [tagged(GOLD | {"parameters": given})]).steps[-1] for given in ({"side": 2, "unit": "m"}, {})
+    ]
+    assert [(end["success"], end["metrics"]["api_bank_published"]) for end in ends] == [(True, 0), (False, 0)]
+
+
+def test_null_arguments_that_an_export_from_a_table_added_are_dropped():
+    env = ToolCallEnv([own({"name": "area", "arguments": {"side": 2, "city": None}})], call_format="python")
+    assert play(env, "t", ["[area(2)]"]).success
 
 
 def test_a_rows_own_prompt_is_kept_under_its_format_and_otherwise_becomes_schemas():

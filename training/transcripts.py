@@ -9,10 +9,12 @@ from ..agents.trace import Trace
 from ..envs import Call, CallFormat, InputError, Message, Schema
 from ..envs.actions import content_text
 from ..envs.columns import nested
+from ..envs.described import without_padding
 from ..envs.errors import unknown
 from ..envs.formats import TOOL_FORMATS
 from ..envs.literals import json_call
 from ..envs.rows import Row, fields_of
+from ..envs.schemas import read_function
 from ..envs.sources import read_rows
 from ..envs.types import Listing
 
@@ -69,12 +71,11 @@ class Transcript:
     entries: list[Entry]
     tools: list[Schema] | None
 
-    def messages(self, call_format: CallFormat) -> list[Message]:
-        return [entry.written(call_format) for entry in self.entries]
-
     def trace(self, chat: Chat, tools: Sequence[Schema], listing: Listing) -> Trace:
         """The tokens to train on. `tools` are offered if the row has none. A reply of weight 0 is only context."""
-        trace = chat.transcript(self.messages(chat.call_format), tools if self.tools is None else self.tools, listing)
+        tools = tools if self.tools is None else self.tools
+        entries = (replace(entry, calls=without_padding(entry.calls, tools)) for entry in self.entries)
+        trace = chat.transcript([entry.written(chat.call_format) for entry in entries], tools, listing)
         replies = (entry for entry in self.entries if entry.message["role"] == "assistant")
         return replace(
             trace, spans=[span for span, reply in zip(trace.spans, replies, strict=True) if reply.is_trained]
@@ -95,7 +96,9 @@ def read_transcripts(file: str) -> list[Transcript]:
                 raise InputError("a transcript needs a user message, and an assistant message after it")
             if not any(entry.is_trained for entry in entries):
                 raise InputError("every assistant message has the weight 0, so there is nothing to train on")
-            transcripts.append(Transcript(row, entries, _read_tools(fields.get("tools", fields.get("functions")))))
+            tools = _read_tools(fields.get("tools", fields.get("functions")))
+        # A resume compares a hash of the rows as the file stores them.
+        transcripts.append(Transcript(replace(row, value=row.stored or row.value), entries, tools))
     return transcripts
 
 
@@ -134,8 +137,6 @@ def _read_calls(fields: Mapping[str, Any]) -> list[Call]:
 def _read_tools(value: Any) -> list[Schema] | None:
     if value in (None, ""):
         return None
-    tools = nested(value)
-    functions = [t.get("function", t) if isinstance(t, dict) else t for t in tools] if isinstance(tools, list) else [0]
-    if not all(isinstance(function, dict) and "name" in function for function in functions):
+    if not isinstance(tools := nested(value), list):
         raise InputError('"tools" must be a list of function schemas, each with a name')
-    return [{"type": "function", "function": function} for function in functions]
+    return [{"type": "function", "function": read_function(nested(tool))} for tool in tools]

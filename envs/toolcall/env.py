@@ -1,7 +1,6 @@
 """Single-turn function calling as an environment."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..base import StepResult
@@ -12,6 +11,7 @@ from ..bfcl.tasks import load_tasks
 from ..described import DescribedEnv, blank_call
 from ..errors import InputError
 from ..matching import call_key, match_exactly
+from ..schemas import check_references, without_defaults
 from ..sources import Source
 from ..tasks import TaskSet
 from ..types import Action, Call, CallRecord, Info, Message, Task, Turn
@@ -59,8 +59,10 @@ class ToolCallEnv(DescribedEnv):
         self.enter(task)
         if "prompt" not in task.setup:  # The published sets have their faults, and are used as they are.
             self._expect()
-            for record in (record for record in map(self.run_call, task.turns[0].reference) if record["error"]):
-                raise InputError(f"the reference does not fit the tools. {record['output']}")
+            for tool in self.offered.values():
+                check_references(tool.schema["function"]["parameters"])
+            if misfits := [record for record in map(self.run_call, task.turns[0].reference) if record["error"]]:
+                raise InputError(f"the reference does not fit the tools. {misfits[0]['output']}")
 
     def enter(self, task: Task) -> None:
         self.offered = {}
@@ -86,6 +88,9 @@ class ToolCallEnv(DescribedEnv):
 
     def step(self, action: Action) -> StepResult:
         _, reward, terminated, truncated, info = super().step(action)
+        if info["success"] and self.task.setup["rule"] == "bfcl":
+            # Some of the answers that BFCL accepts break its own schemas.
+            info["calls"] = [call | {"error": None, "output": ""} for call in info["calls"]]
         return [], reward, terminated, truncated, info
 
     def _ends_turn(self, calls: Sequence[CallRecord]) -> bool:
@@ -94,10 +99,13 @@ class ToolCallEnv(DescribedEnv):
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         rule = self.task.setup["rule"]
         wanted = [{"name": call.name, "arguments": self.bind(call)} for call in self.task.turns[0].reference]
+        facts: Info = {}
         if rule == "first":
-            passed = call_key(wanted[0]) in map(call_key, calls)
-        elif rule == "exact":
-            passed = bool(calls or reply) and Counter(map(call_key, calls)) == Counter(map(call_key, wanted))
+            # ToolRL's script passes a reply that holds the gold call among any number of guesses.
+            facts["metrics"] = {"api_bank_published": float(call_key(wanted[0]) in map(call_key, calls))}
+        if rule in ("first", "exact"):
+            wanted = self._spelled_as(calls, wanted)
+            passed = bool(calls or reply) and len(match_exactly(wanted, calls)) == len(wanted) == len(calls)
         else:
             passed = single_turn.passes(self.task, single_turn.decoded(calls, any_call_counts=rule != "bfcl"))
         if passed and rule in ("bfcl", "some_call"):
@@ -107,7 +115,26 @@ class ToolCallEnv(DescribedEnv):
         elif rule == "some_call":
             return {"state_ok": False}
         order_ok = len(match_exactly(wanted, calls)) == len(wanted)
-        return {"reference": wanted, "state_ok": passed, "order_ok": order_ok, "calls_are_answer": True}
+        return facts | {"reference": wanted, "state_ok": passed, "order_ok": order_ok, "calls_are_answer": True}
+
+    def _spelled_as(self, calls: Sequence[CallRecord], wanted: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The wanted calls, each replaced by one of the reply's that differs from it only in spelled-out defaults."""
+
+        def meaning(call: Mapping[str, Any]) -> Hashable:
+            if call["name"] not in self.offered:
+                return call_key(call)
+            schema = self.offered[call["name"]].schema["function"]["parameters"]
+            if "prompt" in self.task.setup:
+                # These rows mark nothing as required, and many of their defaults are mere examples.
+                given = [key for gold in wanted if gold["name"] == call["name"] for key in gold["arguments"]]
+                schema = schema | {"required": given}
+            return call_key({"name": call["name"], "arguments": without_defaults(call["arguments"], schema, schema)})
+
+        unused: dict[Hashable, list[Mapping[str, Any]]] = {}
+        for call in calls:
+            unused.setdefault(meaning(call), []).append(call)
+        spelled = (same.pop(0) if (same := unused.get(meaning(gold))) else gold for gold in wanted)
+        return [{"name": call["name"], "arguments": call["arguments"]} for call in spelled]
 
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         (step,) = steps

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..columns import as_text, lookup, nested
+from ..described import without_padding
 from ..errors import InputError
 from ..formats import get_format
 from ..rows import fields_of
@@ -48,11 +49,13 @@ def _own(fields: dict[str, Any], default_id: str) -> Task:
     if not isinstance(functions := nested(fields.pop("tools", None)), list):
         raise InputError('"tools" must be a list of JSON schemas')
     task = parse_task(fields, default_id)
-    for key in task.setup:
-        raise InputError(f'a task has "id", "tools" and "turns", and no {key!r}')
+    if task.setup:
+        raise InputError(f'a task has "id", "tools" and "turns", and no {next(iter(task.setup))!r}')
     if len(task.turns) > 1 or task.turns[0].missing or task.turns[0].goal:
         raise InputError('a task has one turn, with a "reference"; an empty one if no call is right')
-    turn = replace(task.turns[0], demonstration=())
+    turn = replace(
+        task.turns[0], reference=tuple(without_padding(task.turns[0].reference, functions)), demonstration=()
+    )
     return Task(task.id, (turn,), {"functions": functions, "rule": "exact"})
 
 
