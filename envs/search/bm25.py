@@ -13,14 +13,17 @@ import Stemmer
 from ..errors import InputError
 from .corpus import Passage
 from .retriever import K1, B, Retriever
+from .terms import terms
 
 _SCHEMA = pyarrow.schema([("title", pyarrow.string()), ("text", pyarrow.string())])
 _BATCH = 4096
 
 
-def _tokenize(texts: Iterable[str], stemmer: Any, *, ids: bool) -> Any:
+def _tokenize(texts: Iterable[str], stemmer: Any, *, ids: bool, folded: bool = True) -> Any:
     # The default pattern drops words of one character, and so the 8 of "Apollo 8".
-    return bm25s.tokenize(texts, token_pattern=r"\w+", stemmer=stemmer, return_ids=ids, show_progress=False)
+    spaced = (" ".join(terms(text)) for text in texts) if folded else texts
+    pattern = r"\S+" if folded else r"\w+"
+    return bm25s.tokenize(spaced, token_pattern=pattern, stemmer=stemmer, return_ids=ids, show_progress=False)
 
 
 def _index(passages: Iterable[Passage], sink: Any) -> Any:
@@ -46,9 +49,11 @@ def build(passages: Iterable[Passage], folder: Path) -> None:
 
 
 class Bm25Retriever(Retriever):
-    def __init__(self, scores: Any, passages: Any, fingerprint: str) -> None:
+    """Queries must be split as the passages were: by `terms` if `folded`, and else into words as they are written."""
+
+    def __init__(self, scores: Any, passages: Any, fingerprint: str, folded: bool = True) -> None:
         super().__init__()
-        self._scores, self.fingerprint = scores, fingerprint
+        self._scores, self.fingerprint, self._folded = scores, fingerprint, folded
         self._passages = pyarrow.ipc.open_file(passages).read_all()
         self._stemmer = Stemmer.Stemmer("english")
 
@@ -58,13 +63,14 @@ class Bm25Retriever(Retriever):
         return cls(_index(passages, sink), sink.getvalue(), fingerprint)
 
     @classmethod
-    def open(cls, folder: Path, fingerprint: str) -> Self:
+    def open(cls, folder: Path, fingerprint: str, folded: bool = True) -> Self:
         """The files are mapped, so processes share their memory."""
         scores = bm25s.BM25.load(folder, mmap=True, show_progress=False)
-        return cls(scores, pyarrow.memory_map(str(folder / "passages.arrow")), fingerprint)
+        return cls(scores, pyarrow.memory_map(str(folder / "passages.arrow")), fingerprint, folded)
 
     def search_many(self, queries: list[str], top_k: int) -> list[list[Passage]]:
-        return [self._best(tokens, top_k) for tokens in _tokenize(queries, self._stemmer, ids=False)]
+        tokenized = _tokenize(queries, self._stemmer, ids=False, folded=self._folded)
+        return [self._best(tokens, top_k) for tokens in tokenized]
 
     def _best(self, tokens: list[str], top_k: int) -> list[Passage]:
         if not tokens:

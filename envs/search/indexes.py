@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -21,21 +22,25 @@ from .corpus import Corpus, Passage
 from .remote import HttpRetriever
 from .retriever import Retriever
 
-FORMAT_VERSION = 1
+# Version 1 of a bm25 index has its words as they were written, with accents and unsplit Chinese.
+FORMAT_VERSIONS = {"bm25": 2, "pyserini": 1}
 BUILDERS = {"bm25": bm25.build, "pyserini": lucene.build}
 _MANIFEST = "toolgym-index.json"
 _MAX_KEPT = 8
 _SCHEMES = ("http://", "https://")
+logger = logging.getLogger(__name__)
 
 
 def build_index(corpus: Corpus, kind: str, out: Path | None = None) -> Path:
     """The folder of the corpus's index, which is built unless it is there. It appears whole or not at all."""
-    wanted = {"version": FORMAT_VERSION, "retriever": kind, "corpus": corpus.fingerprint}
-    folder = out.resolve() if out else cache_folder() / "indexes" / f"{kind}-{corpus.fingerprint}"
+    version = FORMAT_VERSIONS[kind]
+    wanted = {"version": version, "retriever": kind, "corpus": corpus.fingerprint}
+    name = f"{kind}-{corpus.fingerprint}" + f"-v{version}" * (version > 1)
+    folder = out.resolve() if out else cache_folder() / "indexes" / name
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if _manifest(folder) == wanted:
+            if (manifest := _manifest(folder)) and manifest | {"version": version} == wanted:
                 return folder
             if folder.exists() and (folder.is_file() or any(folder.iterdir())):
                 raise InputError(f"{folder} holds something other than this index. Remove it, or choose another place.")
@@ -68,8 +73,13 @@ def _manifest(folder: Path) -> Any:
     if not (folder / _MANIFEST).is_file():
         return None
     manifest = json.loads((folder / _MANIFEST).read_text())
-    if manifest["version"] != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {manifest['version']}, and this toolgym reads {FORMAT_VERSION}.")
+    version, latest = manifest["version"], FORMAT_VERSIONS.get(manifest["retriever"], 0)
+    if version not in range(1, latest + 1):
+        raise InputError(f"{folder} has format version {version}, and this toolgym reads up to {latest}.")
+    if version < latest:
+        logger.warning(
+            "%s tells accents apart, and cannot search Chinese or Japanese. Remove it and index again.", folder
+        )
     return manifest
 
 
@@ -115,7 +125,7 @@ def _named(kind: str | None, name: str, changed: object, columns: tuple[tuple[st
     if manifest := _manifest(path):
         if kind not in (None, manifest["retriever"]):
             raise InputError(f"{path} is an index for retriever={manifest['retriever']}.")
-        return _open(manifest["retriever"], path, manifest["corpus"])
+        return _open(manifest["retriever"], path, manifest["corpus"], manifest["version"])
     if commits := sorted(path.glob("segments_*")):
         if kind == "bm25":
             raise InputError(f"{path} is an index for retriever=pyserini.")
@@ -129,10 +139,10 @@ def _named(kind: str | None, name: str, changed: object, columns: tuple[tuple[st
 def _indexed(kind: str, corpus: Corpus) -> Retriever:
     if kind == "bm25" and corpus.is_list:
         return bm25.Bm25Retriever.in_memory(corpus, corpus.fingerprint)
-    return _open(kind, build_index(corpus, kind), corpus.fingerprint)
+    return _open(kind, build_index(corpus, kind), corpus.fingerprint, FORMAT_VERSIONS[kind])
 
 
-def _open(kind: str, folder: Path, fingerprint: str) -> Retriever:
+def _open(kind: str, folder: Path, fingerprint: str, version: int) -> Retriever:
     if kind == "bm25":
-        return bm25.Bm25Retriever.open(folder, fingerprint)
+        return bm25.Bm25Retriever.open(folder, fingerprint, folded=version > 1)
     return lucene.LuceneRetriever(str(folder), fingerprint)
