@@ -89,6 +89,48 @@ print(sympy.solve("x**2 - 4"), np.linalg.det(np.eye(3)), pickle.loads(pickle.dum
     assert output(env, code) == "[-2, 2] 1.0 Point(x=1) 7606"
 
 
+@pytest.mark.parametrize(
+    ("code", "shown"),
+    [
+        (
+            "import datetime, zoneinfo\nprint(datetime.datetime(2020, 7, 1, tzinfo=zoneinfo.ZoneInfo('Europe/Oslo')))",
+            "2020-07-01 00:00:00+02:00",
+        ),
+        (
+            "import sqlite3\nwith sqlite3.connect('a.db') as db: db.execute('create table t as select 7')\n"
+            "sqlite3.connect('a.db').execute('select * from t').fetchall()",
+            "[(7,)]",
+        ),
+        (
+            "from asyncio import *\nasync def main(): return await gather(sleep(0.01, 1), sleep(0, 2))\nrun(main())",
+            "[1, 2]",
+        ),
+        ("import mimetypes\nmimetypes.guess_type('a.png')[0]", "'image/png'"),
+    ],
+    ids=["zoneinfo", "sqlite3", "asyncio", "mimetypes"],
+)
+def test_the_standard_library_works(env, code, shown):
+    assert output(env, code) == shown
+
+
+def test_warnings_and_import_errors_name_no_folder_of_the_host(env):
+    warned = output(env, "import numpy\nnumpy.mean([])")
+    assert "RuntimeWarning: Mean of empty slice" in warned and "/" not in warned
+    assert call(env, "from numpy import absent")["output"].endswith("cannot import name 'absent' from 'numpy'")
+
+
+@linux
+def test_code_gets_no_socket_and_holds_no_real_lock():
+    with PythonEnv(TASKS, sandbox="local") as env:
+        env.reset()
+        assert refusals(env, "socket.socketpair()") == ["socket.socketpair()"]
+        path = output(
+            env, "import fcntl\nfcntl.lockf(held := open('a', 'w'), fcntl.LOCK_EX)\nprint(os.path.abspath('a'))"
+        )
+        with Path(path).open("w") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)  # It raises if another process holds a lock.
+
+
 def test_scipy_can_be_imported(sandbox):
     with PythonEnv(TASKS, sandbox=sandbox, timeout=60) as env:
         env.reset()

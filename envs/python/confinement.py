@@ -8,6 +8,7 @@ import stat
 import sys
 import sysconfig
 import termios
+import zoneinfo
 from pathlib import Path
 
 import landlock
@@ -40,7 +41,7 @@ class Confinement:
         readable += Path(sys.base_prefix, "lib").glob("*.so*")
         multiarch = sysconfig.get_config_var("MULTIARCH") or "none"
         readable += map(Path, ("/lib64", "/usr/lib64", f"/lib/{multiarch}", f"/usr/lib/{multiarch}"))
-        readable += map(Path, ("/etc/ld.so.cache", "/dev/urandom"))
+        readable += map(Path, ("/etc/ld.so.cache", "/dev/urandom", *zoneinfo.TZPATH))
         # So importing one of them fails as if it were not installed, which is what libraries expect.
         sys.path[:] = [path for path in sys.path if Path(path) in (library, library / "lib-dynload")]
         self._library = library
@@ -73,6 +74,9 @@ class Confinement:
         # F_SETOWN would send signals, and locks would reach other processes.
         for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC):
             allow("fcntl", seccomp.Arg(1, seccomp.EQ, command))
+        # SQLite cannot do without locks. No other process shares its files, so they are granted and never taken.
+        for command in (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_GETLK):
+            allowed.add_rule(seccomp.ERRNO(0), "fcntl", seccomp.Arg(1, seccomp.EQ, command))
         for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX):
             allow("ioctl", seccomp.Arg(1, seccomp.EQ, request))
         allow("sched_getaffinity", seccomp.Arg(0, seccomp.EQ, 0))

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from . import interpreter
 from .confinement import Confinement
+from .standard_library import adapt_to_confinement
 
 MAX_ENTRIES = 256
 _TICK = 0.05
@@ -128,6 +129,7 @@ def main(scratch_root: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("it was told to stop"))
     os.umask(0o077)
     Path("/proc/self/io").read_text()  # The disk quota rests on it.
+    adapt_to_confinement()
     _warm_up()
     confinement = Confinement()
     events = select.poll()

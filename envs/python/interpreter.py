@@ -18,6 +18,7 @@ import site
 import sys
 import traceback
 import types
+import warnings
 from typing import Any, NoReturn
 
 MAX_OPEN_FILES = 64
@@ -75,10 +76,18 @@ def run_cell(code: str, number: int, namespace: dict[str, Any]) -> bool:
         # Frames of libraries would name the host's folders, and make the result differ between machines.
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("<call ")]
         heading = ["Traceback (most recent call last):\n"] if frames else []
+        if isinstance(error, ImportError) and error.path:
+            error.msg = str(error.msg).replace(f" ({error.path})", "")
         lines = heading + traceback.format_list(frames) + traceback.format_exception_only(error)
         print("".join(lines), end="", file=sys.__stderr__)
         return False
     return True
+
+
+def format_warning(message: object, category: type[Warning], filename: str, lineno: int, line: object = None) -> str:
+    """Like a traceback, a warning names no place within a library."""
+    place = f"{filename}:{lineno}: " if filename.startswith("<call ") else ""
+    return f"{place}{category.__name__}: {message}\n"
 
 
 def stored_bytes(folder: str) -> int:
@@ -95,6 +104,7 @@ def serve(settings: dict[str, Any]) -> NoReturn:
     os.dup2(1, 2)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     site.setquit()
+    warnings.formatwarning = format_warning
     sys.set_int_max_str_digits(0)
     # Seeded, so that a rerun repeats, and so that running the calls again restores their variables.
     random.seed(0)
