@@ -179,6 +179,13 @@ def test_a_wrong_answer_shows_the_gold_the_reason_and_the_tools(view, server, tm
     expect(page.locator(".reason")).to_have_text(MARKUP)
 
 
+def test_a_search_is_marked_by_what_it_found(view, tmp_path):
+    toolgym("eval", "agent=reference", "env=search", "env.level=easy", "limit=1", f"out={tmp_path / 'run'}")
+    page = view(tmp_path / "run")
+    expect(page.locator("article .call")).to_contain_text("new findings: 1 of the 1 that the task needs")
+    expect(page.locator(".reference")).to_have_text(page.locator(".call > code").inner_text())
+
+
 def test_a_failed_turn_without_a_stored_reason_gets_one_from_its_calls(view, server, tmp_path):
     mkdir, touch = ("mkdir", {"dir_name": "d"}), ("touch", {"file_name": "a"})
     cases = {

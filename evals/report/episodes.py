@@ -14,7 +14,7 @@ from .matches import Match, differing, nearest
 from .reasons import why_failed
 
 MAX_CHARS = 4000
-_STEP_FACTS = ("format_ok", "state_ok", "order_ok", "changes", "progress")
+_STEP_FACTS = ("format_ok", "state_ok", "order_ok", "changes", "progress", "answer_marked")
 _FORMULAS = {
     "per_step": "the standing in its group of the reward without the reward model, plus the weighted standings of its "
     "scores from this step on, each among the group's scores for the same step.",
@@ -32,21 +32,31 @@ class Chunk:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.groups: list[list[dict[str, Any]]] = []
         self._reward, self._algo = config["reward"], config.get("algo", {})
-        self._tools: dict[str, int] = {}
+        self._tools: list[Schema] = []
+        self._by_name: dict[str, list[int]] = {}
 
     def add(self, group: Sequence[Record]) -> None:
-        shown = [_show(record, self._reward) | {"credit": _credit(record, group, self._algo)} for record in group]
+        shown = [_show(record, self._reward) for record in group]
         for episode, record in zip(shown, group, strict=True):
+            episode["credit"] = _credit(record, group, self._algo)
             episode["tools"] = self._places(record["tools"])
             for step, info in zip(episode["steps"], record["steps"], strict=False):
                 step["new_tools"] = self._places(info.get("new_tools", ()))
         self.groups.append(shown)
 
     def content(self) -> dict[str, Any]:
-        return {"groups": self.groups, "tools": [_tool(json.loads(schema)) for schema in self._tools]}
+        return {"groups": self.groups, "tools": list(map(_tool, self._tools))}
 
     def _places(self, schemas: Sequence[Schema]) -> list[int]:
-        return [self._tools.setdefault(json.dumps(schema), len(self._tools)) for schema in schemas]
+        places = []
+        for schema in schemas:
+            namesakes = self._by_name.setdefault(schema.get("function", schema)["name"], [])
+            place = next((place for place in namesakes if self._tools[place] == schema), len(self._tools))
+            if place == len(self._tools):
+                self._tools.append(schema)
+                namesakes.append(place)
+            places.append(place)
+        return places
 
 
 def _cut(text: Any) -> str:
@@ -132,7 +142,8 @@ def _steps(turn: UserTurn, match: Match, forgives: bool) -> Iterator[dict[str, A
         facts = {name: step[name] for name in _STEP_FACTS if name in step}
         if step is turn.end and turn.reference is not None:
             facts["reference"] = [
-                [_written(call), index not in match.unmade] for index, call in enumerate(turn.reference)
+                [_written(call), None if match.by_findings else index not in match.unmade]
+                for index, call in enumerate(turn.reference)
             ]
         yield {"calls": calls, **facts}
 
@@ -144,7 +155,10 @@ def _marks(turn: UserTurn, match: Match, forgives: bool) -> Iterator[dict[str, s
     unmade = [reference[index] for index in match.unmade]
     for position, call in enumerate(turn.calls):
         near = None
-        if turn.reference is None:
+        if match.by_findings:
+            found = len(match.credited.get(position, ()))
+            mark = f"new findings: {found} of the {turn.needed} that the task needs"
+        elif turn.reference is None:
             mark = None
         elif position in match.equal:
             mark = f"call {match.equal[position] + 1} of the reference's {len(reference)}"

@@ -16,6 +16,8 @@ class Match:
         reference = turn.reference or ()
         self.equal = match_exactly(reference, turn.calls)
         self.credited = turn.achieved if by_effect else {position: [index] for position, index in self.equal.items()}
+        # A question's calls are credited for what they find, and then the indices are not the reference's.
+        self.by_findings = by_effect and "answer" in turn.end and "achieved" in turn.end
         made = {*self.equal.values(), *(index for indices in self.credited.values() for index in indices)}
         self.unmade = [index for index in range(len(reference)) if index not in made]
 

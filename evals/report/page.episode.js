@@ -37,16 +37,17 @@ function showVerdict({ turn, reason, answer, gold }) {
     gold && html("p", "gold", "Gold: ", gold.map((accepted, index) => [index > 0 && " or ", html("code", "", accepted)])));
 }
 
-function showTurnEnd({ state_ok, order_ok, reference }) {
+function showTurnEnd({ state_ok, order_ok, reference, answer_marked }) {
   return [
-    html("p", "dim", verdict(state_ok, "Goal reached", "Goal missed"), order_ok ? " · the order works" : "",
+    html("p", "dim", verdict(state_ok, "Goal reached", "Goal missed"), order_ok && answer_marked == null && " · the order works",
       reference && (reference.length ? " · the reference:" : " · the reference makes no call")),
-    (reference ?? []).map(([call, made]) => html("code", "reference", verdict(made, "✓ ", "✗ "), call)),
+    (reference ?? []).map(([call, made]) => html("code", "reference", made != null && verdict(made, "✓ ", "✗ "), call)),
   ];
 }
 
 function showStep(step, index, tools) {
   const sign = step.advantage > 0 ? "good" : step.advantage < 0 ? "bad" : "";
+  const isUnmarked = step.answer_marked === false;
   const said = html("pre", "", step.text);
   return html("div", "step",
     showMessages(step.before),
@@ -57,7 +58,7 @@ function showStep(step, index, tools) {
     (step.changes ?? []).map(showChange),
     step.calls.length > 0 && step.progress != null && html("p", "progress dim", `Progress: ${Math.round(100 * step.progress)}% of the goal`),
     step.calls.length ? step.text && folded("as written", said) : said,
-    !step.format_ok && html("p", "dim bad", "The message is malformed or cut off."),
+    !step.format_ok && html("p", "dim bad", isUnmarked ? "The message marks no answer." : "The message is malformed or cut off."),
     "state_ok" in step && showTurnEnd(step),
     termTable(step.terms),
     step.new_tools.length > 0 && showTools("Tools added", step.new_tools.map((place) => tools[place])));
