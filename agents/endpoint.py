@@ -1,47 +1,55 @@
-"""A model behind an OpenAI-compatible API."""
+"""A client for OpenAI-compatible APIs, which differ in the fields that they take and in how they fail."""
 
+import logging
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import openai
 
-from ..envs import Action, Episode, InputError, Message, ToolEnv
+from ..envs import InputError, Message, Schema
+from ..envs.actions import content_text, reasoning_text
 from ..envs.errors import BackendError
-from ..envs.literals import json_call
-from ..envs.protocols import InlineFormat
-from .listing import describe_tools, with_listing
-from .tool_names import ToolNames
-from .trace import Job, OnFinish, Rollout
+from . import api_errors
+from .api_errors import Rejected, TooLong
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# The status is that of any bad request, so only the server's words tell.
-_TOO_LONG = re.compile(r"context[ _](?:length|window|size)|too long|too many tokens|max(?:imum)?[ _]model[ _]len", re.I)
-
-
-class Rejected(BackendError):
-    """The server works, but not on this request: it may be too long, or filtered."""
-
-
-class TooLong(Rejected):
-    """The request outgrows the model's context."""
+# A server that returns one of these wants it back in the history, unchanged.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_RESERVED_FIELDS = ("model", "messages", "tools", "stream", "n")
+_REFUSED_STATUSES = (400, 413, 422)
+logger = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
-    message: Message
-    cut_off: bool  # By the token limit.
-    usage: tuple[int, int] | None  # The tokens of the prompt and of the reply, if the server tells.
+    message: Message  # Its content is text, and any reasoning is text in `reasoning_content`.
+    original: Message  # The same in the server's own form, for the history of later requests.
+    cut_off: bool = False  # By the token limit.
+    usage: tuple[int, int] | None = None  # The tokens of the prompt and of the reply, if the server tells.
+    malformed_call: bool = False  # The server could not parse the model's call. The content is what it quoted.
 
 
 class Endpoint:
-    """Lost connections, timeouts and the statuses 408, 409, 429 and 5xx are retried, with growing waits."""
+    """Lost connections, timeouts, aborted replies and the statuses 408, 409, 429 and 5xx are retried.
 
-    def __init__(self, model: str, url: str, key_variable: str, concurrency: int, retries: int, timeout: float) -> None:
+    Requests have the fields that most servers heed. One that a server refuses as unsupported is not sent again.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        url: str,
+        key_variable: str,
+        concurrency: int,
+        retries: int,
+        timeout: float,
+        extra_body: Mapping[str, Any] | None = None,
+    ) -> None:
         try:
             address = httpx.URL(url)
         except httpx.InvalidURL:
@@ -50,39 +58,101 @@ class Endpoint:
             raise InputError("endpoint.url must be an address such as http://localhost:8000/v1.")
         if address.userinfo or address.query:
             raise InputError(f"endpoint.url is stored with the run, so put its secret in ${key_variable} instead.")
-        self.model, self.url = model, url.rstrip("/")
+        self.model, self.url, self.extra_body = model, url.rstrip("/"), dict(extra_body or {})
+        if reserved := [name for name in _RESERVED_FIELDS if name in self.extra_body]:
+            raise InputError(f"toolgym decides the field {reserved[0]!r}, so leave it out of endpoint.extra_body.")
+        self.about = {"model": self.model, "endpoint": self.url}  # For a summary. Requests may add to it.
+        self._unsupported: frozenset[str] = frozenset()
+        self._lock = threading.Lock()
         self._key = os.environ.get(key_variable, "").strip()
         self._key_variable, self._concurrency = key_variable, concurrency
-        # Given no key, the client would send $OPENAI_API_KEY to whichever server this is.
-        self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=retries, timeout=timeout)
+        self._client = openai.OpenAI(
+            base_url=url,
+            api_key=self._key or "none",  # Given no key, the client would send $OPENAI_API_KEY to any server.
+            max_retries=retries,
+            timeout=timeout,
+            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_direct_retries]}),
+        )
 
-    def complete(self, messages: Sequence[Message], **options: Any) -> Answer:
-        request: dict[str, Any] = {"model": self.model, "messages": messages, **options}
+    def complete(
+        self, messages: Sequence[Message], max_tokens: int, temperature: float | None, tools: Sequence[Schema] = ()
+    ) -> Answer:
+        """Without a temperature, the server's own applies."""
+        unsupported = self._unsupported
+        limit: int | None = max_tokens
+        while True:
+            fields = self._fields(limit, temperature, unsupported) | ({"tools": tools} if tools else {})
+            history = list(map(_without_reasoning, messages)) if "reasoning" in unsupported else messages
+            status, body = self._post(history, fields)
+            if status == 200:
+                self._remember(unsupported)
+                return self._read(body)
+            if api_errors.is_malformed_call(body):
+                message = {"role": "assistant", "content": self._redacted(api_errors.failed_generation(body))}
+                return Answer(message, message, malformed_call=True)
+            words = api_errors.words_of(body)
+            problem = f"The endpoint {self.url} answered with status {status}: {self._redacted(words)[:300]}"
+            if status not in _REFUSED_STATUSES:
+                raise BackendError(problem)
+            if api_errors.is_too_long(words):
+                if limit is None or "token" not in words:
+                    raise TooLong(problem)
+                limit = None  # A server counts the reply's whole limit against the context, though less may do.
+                continue
+            optional = {"max_tokens", "temperature"} & fields.keys() - self.extra_body.keys()
+            if any(message.keys() & _REASONING_FIELDS for message in history):
+                optional.add("reasoning")
+            refused = {name for name in optional if api_errors.is_unsupported(name, words)}
+            if not refused:
+                raise Rejected(problem)
+            unsupported |= refused
+
+    def _fields(self, limit: int | None, temperature: float | None, unsupported: frozenset[str]) -> dict[str, Any]:
+        fields: dict[str, Any] = {} if "temperature" in unsupported else {"temperature": temperature}
+        if not self.extra_body.keys() & _LIMIT_FIELDS:
+            # Ollama ignores the newer name in silence, while OpenAI's reasoning models refuse the older one aloud.
+            fields["max_completion_tokens" if "max_tokens" in unsupported else "max_tokens"] = limit
+        return {name: value for name, value in (fields | self.extra_body).items() if value is not None}
+
+    def _post(self, messages: Sequence[Message], fields: dict[str, Any]) -> tuple[int, Any]:
+        request: dict[str, Any] = {"model": self.model, "messages": messages, "extra_body": fields}
         try:
             response = self._client.chat.completions.with_raw_response.create(**request).http_response
-            body = response.json()
-            choice, usage = body["choices"][0], body.get("usage") or {}
-            message = {"role": "assistant", "content": self._redacted(choice["message"].get("content") or "")}
-            if calls := choice["message"].get("tool_calls"):
-                message["tool_calls"] = calls
-            read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
-            counts = (read, written) if isinstance(read, int) and isinstance(written, int) else None
-            return Answer(message, choice.get("finish_reason") == "length", counts)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             raise InputError(
                 f"{self.url} refuses the request (status {error.status_code}). Put its key in ${self._key_variable}."
             ) from None
         except openai.APIStatusError as error:
-            problem = f"status {error.status_code}: {self._redacted(error.response.text)[:300]}"
-            if error.status_code in (400, 413, 422):
-                raise (TooLong if _TOO_LONG.search(problem) else Rejected)(
-                    f"The endpoint {self.url} answered with {problem}"
-                ) from None
+            response = error.response
         except openai.OpenAIError as error:
-            problem = self._redacted(str(error))[:300]
+            raise BackendError(f"The endpoint {self.url} failed: {self._redacted(str(error))[:300]}") from None
+        return response.status_code, _body(response)
+
+    def _remember(self, unsupported: frozenset[str]) -> None:
+        with self._lock:
+            if "temperature" in unsupported - self._unsupported:
+                logger.warning("%s takes no temperature, so it samples at its own, and runs may differ.", self.model)
+                self.about["temperature"] = "the server's own"
+            self._unsupported |= unsupported
+
+    def _read(self, body: Any) -> Answer:
+        try:
+            choice, usage = body["choices"][0], body.get("usage") or {}
+            written, finish = choice["message"], str(choice.get("finish_reason"))
+            if api_errors.FILTERED.search(finish):
+                raise Rejected(f"The endpoint {self.url} withheld the reply, with the finish reason {finish[:50]}.")
+            content = written.get("content") or written.get("refusal") or ""
+            message = {"role": "assistant", "content": self._redacted(content_text(content))}
+            if calls := written.get("tool_calls"):
+                message["tool_calls"] = calls
+            original = message | {name: written[name] for name in _REASONING_FIELDS if written.get(name) is not None}
+            if reasoning := reasoning_text(written):
+                message["reasoning_content"] = self._redacted(reasoning)
+            read, sampled = usage.get("prompt_tokens"), usage.get("completion_tokens")
         except (ValueError, LookupError, TypeError, AttributeError):
-            problem = "its answer is not a chat completion"
-        raise BackendError(f"The endpoint {self.url} failed: {problem}")
+            raise BackendError(f"The endpoint {self.url} failed: its answer is not a chat completion") from None
+        counts = (read, sampled) if isinstance(read, int) and isinstance(sampled, int) else None
+        return Answer(message, original | {"content": content}, bool(api_errors.CUT_OFF.search(finish)), counts)
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
         """Each item's index and result, as they finish. No more than `concurrency` are under way."""
@@ -99,99 +169,22 @@ class Endpoint:
         return text.replace(self._key, "[key]") if len(self._key) >= 12 else text
 
 
-@dataclass(frozen=True)
-class EndpointAgent:
-    """Its rollouts have no tokens. Without `native_calls`, tools and calls are text in the environment's format."""
-
-    endpoint: Endpoint
-    max_new_tokens: int
-    native_calls: bool
-
-    def run(
-        self,
-        make_env: Callable[[], ToolEnv],
-        jobs: Sequence[Job],
-        temperature: float,
-        on_finish: OnFinish = lambda index, rollout: None,
-    ) -> list[Rollout]:
-        def play(rollout: Rollout) -> None:
-            try:
-                with make_env() as env:
-                    self._play(env, rollout, temperature)
-            except InputError:
-                raise
-            except Exception as error:
-                rollout.episode.failure = f"{type(error).__name__}: {error}"
-
-        rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
-        for index, _ in self.endpoint.each(play, rollouts):
-            on_finish(index, rollouts[index])
-        return rollouts
-
-    def _complete(self, messages: Sequence[Message], options: dict[str, Any]) -> Answer:
-        try:
-            return self.endpoint.complete(messages, **options)
-        except TooLong:  # A server counts the reply's whole limit against the context, though less may do.
-            return self.endpoint.complete(
-                messages, **{k: v for k, v in options.items() if k != "max_completion_tokens"}
-            )
-
-    def _play(self, env: ToolEnv, rollout: Rollout, temperature: float) -> None:
-        episode, names, usages = rollout.episode, ToolNames(), []
-        episode.messages, info = env.reset(options={"task_id": episode.task_id})
-        episode.tools = info["tools"]
-        options: dict[str, Any] = {"temperature": temperature, "max_completion_tokens": self.max_new_tokens}
-        sent = [dict(message) for message in episode.messages]
-        is_listed = env.tool_listing == "none" or isinstance(env.call_format, InlineFormat)
-        if episode.tools and not (self.native_calls or is_listed):
-            sent = with_listing(sent, describe_tools(episode.tools, env.tool_listing), env.call_format.instruction)
-        while "stop_reason" not in info:
-            if self.native_calls and (more := info.get("tools") or info.get("new_tools")):
-                options["tools"] = [*options.get("tools", ()), *names.offer(more)]
-            try:
-                written, cut_off, usage = self._complete(sent, options)
-                usages.append(usage)
-            except TooLong:
-                if not episode.steps:
-                    raise
-                # The model filled its own context, which fails a local one too.
-                written, cut_off = {"role": "assistant", "content": ""}, True
-            reply = names.restore(written)
-            action: Action = reply
-            if "tool_calls" not in reply:
-                # What follows the calls, such as a result that the model made up, is dropped.
-                end = env.call_format.parse(reply["content"]).overrun
-                action = reply["content"] = reply["content"][:end]
-                cut_off &= end is None
-            messages, _, _, _, info = env.truncate() if cut_off else env.step(action)
-            episode.messages += [reply, *messages]
-            episode.steps.append(info)
-            if "tool_calls" in reply:
-                sent += [_readable(written), *map(names.disguise, messages)]
-            else:
-                sent += [reply, *_as_user(env, messages)]
-        if len(counts := list(filter(None, usages))) == len(usages):
-            rollout.tokens = {"sampled": sum(own for _, own in counts), "total": sum(counts[-1])}
+def _direct_retries(response: Any) -> None:
+    """Make the client retry a reply that the server gave up on, and give the model no second try at a call."""
+    response.read()
+    body = _body(response)
+    if response.status_code == 200:
+        response.status_code = api_errors.hidden_status(body) or 200
+    if response.status_code != 200 and api_errors.is_malformed_call(body):
+        response.headers["x-should-retry"] = "false"
 
 
-def _readable(reply: Message) -> Message:
-    """Servers refuse a history with arguments that are not JSON, which would leave the model's fault unscored."""
-
-    def mended(entry: Any) -> Any:
-        function = entry.get("function") if isinstance(entry, dict) else None
-        is_broken = isinstance(function, dict) and json_call(function).syntax_error
-        return entry | {"function": entry["function"] | {"arguments": "{}"}} if is_broken else entry
-
-    calls = reply["tool_calls"]
-    return reply | {"tool_calls": list(map(mended, calls))} if isinstance(calls, list) else reply
+def _body(response: Any) -> Any:
+    try:
+        return response.json()
+    except (ValueError, RecursionError):
+        return response.text
 
 
-def _as_user(env: ToolEnv, messages: Sequence[Message]) -> list[Message]:
-    """Servers refuse a result that answers no structured call."""
-    framed = (
-        env.call_format.frame(m["content"])
-        if isinstance(env.call_format, InlineFormat) and m["role"] == "tool"
-        else m["content"]
-        for m in messages
-    )
-    return [{"role": "user", "content": "\n".join(framed)}]
+def _without_reasoning(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in _REASONING_FIELDS}

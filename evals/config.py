@@ -102,6 +102,7 @@ class EndpointConfig(Options):
     concurrency: PositiveInt = 8
     retries: NonNegativeInt = 4
     timeout: PositiveFloat = 300.0
+    extra_body: dict[str, Any] = field(default_factory=dict)  # Further fields of each request.
 
 
 @dataclass

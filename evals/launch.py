@@ -1,6 +1,7 @@
 """What the Hydra commands share: checked options, and errors that fit on a line."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -18,7 +19,7 @@ from ..envs import InputError, plugins
 from ..envs.errors import explain, unknown
 from .choices import with_plugins
 from .command import as_command
-from .config import RULES, CommandConfig, Options, RunConfig
+from .config import RULES, CommandConfig, Options, PlayConfig, RunConfig
 
 Config = TypeVar("Config", bound=Options)
 Section = TypeVar("Section")
@@ -48,7 +49,9 @@ def anchor_paths(config: RunConfig, *others: tuple[object, str]) -> None:
     for env in (config.env, *config.env.parts.values()):
         env.id = plugins.anchored(env.id)
     own = ((env, name) for env in (config.env, *config.env.parts.values()) for name in ("tasks", "corpus"))
-    for section, name in ((config, "model"), (trm, "model"), (trm, "base"), *own, *others):
+    # A server knows its model by the name as typed, even if that is also a folder here.
+    model = [] if isinstance(config, PlayConfig) and config.endpoint.url else [(config, "model")]
+    for section, name in (*model, (trm, "model"), (trm, "base"), *own, *others):
         value = getattr(section, name)
         if value and not (section is trm and value == RULES) and Path(value).expanduser().exists():
             setattr(section, name, str(Path(value).expanduser().resolve()))
@@ -101,6 +104,8 @@ def launch(config_name: str, schema: type[Config], job: Callable[[Config], None]
     arguments = sys.argv[1:]
     if first and arguments and arguments[0][:1] != "-" and ("=" not in arguments[0] or Path(arguments[0]).is_dir()):
         arguments[0] = f"{first}={json.dumps(Path(arguments[0]).as_posix(), ensure_ascii=False)}"
+    # Its keys are the server's, so Hydra is told to accept any.
+    arguments = [re.sub(r"^(?=endpoint\.extra_body[.=])", "++", argument) for argument in arguments]
     with as_command():
         _refuse_typos(schema, arguments)
         sys.argv[1:] = with_plugins(arguments)

@@ -70,15 +70,15 @@ def make_runner(config: PlayConfig) -> tuple[Runner, dict[str, str]]:
     if config.agent == "reference":
         return References(), about
     if config.endpoint.url:
-        from ..agents.endpoint import EndpointAgent
+        from ..agents.endpoint_agent import EndpointAgent
 
         for name in {"sampling.max_result_tokens", "sampling.max_episode_tokens"}.intersection(given_options()):
             raise InputError(f"Tokens cannot be counted for a model behind an API, so leave {name}= out.")
         endpoint = open_endpoint(config.model, config.endpoint)
         config.sampling.max_new_tokens = config.sampling.max_new_tokens or ENDPOINT_REPLY_TOKENS
         agent = EndpointAgent(endpoint, config.sampling.max_new_tokens, native_calls=not config.env.call_format)
-        about |= {"model": endpoint.model, "endpoint": endpoint.url}
-        return agent, about
+        endpoint.about |= about
+        return agent, endpoint.about
 
     from ..agents.loading import load_policy, revision_of
     from .actor import Actor, choose_defaults

@@ -1,11 +1,15 @@
+import enum
 import json
+from typing import Any, Literal
 
 import pytest
 from helpers import filesystem, task
+from pydantic import BaseModel
 from tiny import TEMPLATE, ScriptedSampler, tiny_chat, tiny_tokenizer
 from transformers import AutoTokenizer
 
 from toolgym.agents.chat import Chat
+from toolgym.agents.listing import describe_tools
 from toolgym.agents.rollout import Agent, Job
 from toolgym.envs import InputError, play_reference
 
@@ -83,6 +87,26 @@ def test_tools_are_described_compactly_where_the_template_ignores_them():
     assert """wc(file_name, mode: "l"|"w"|"c"='l'): Count""" in prompt
     assert "tail(file_name, lines: integer=10)" in prompt
     assert len(prompt) < len(json.dumps(episode.tools)) / 3
+
+
+def test_the_brief_listing_spells_out_enums_and_nested_models_once():
+    class Place(BaseModel):
+        city: str
+        within: "Place | None" = None
+
+    class Trip(BaseModel):
+        unit: enum.Enum("Unit", {"km": "km", "mi": "mi"}) | None
+        stops: list[Place]
+        home: Place
+        kind: Literal["car"]
+        note: Any
+
+    parameters = Trip.model_json_schema()
+    parameters["properties"]["seats"] = {"type": ["integer", "null"]}
+    assert describe_tools([{"name": "go", "description": "Go.", "parameters": parameters}]) == (
+        'Tools:\ngo(unit: "km"|"mi", stops: [Place{city, within: Place=None}], home: Place, kind: "car", note: any, '
+        "seats: integer): Go."
+    )
 
 
 def test_roles_that_a_template_refuses_become_the_users():

@@ -5,12 +5,13 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 from helpers import completion, run, task, write_lines
-from runs import lines, refused, toolgym
+from runs import lines, refused, summary, toolgym
 
 from toolgym.rewards.trm import Label
 from toolgym.rewards.trm.judge import ATTEMPTS, read_verdict, request_for
@@ -75,6 +76,14 @@ def test_an_episodes_text_cannot_change_the_request():
     assert "<" not in steered[1]["content"] and "[INST]" not in steered[1]["content"]
     user, call, _ = json.loads(steered[1]["content"])["conversation"]
     assert user == {"user": text} and json.loads(call["result"]) == {"file_content": text}
+
+
+def test_a_judge_sees_a_withheld_tool_and_when_it_arrived():
+    episode = run(task(["pwd()"]) | {"tools": ["pwd"]}, "pwd()", "pwd()")
+    episode.steps[0]["new_tools"] = [{"type": "function", "function": {"name": "late"}}]
+    record = json.loads(request_for(episode)[1]["content"])
+    assert [tool["function"]["name"] for tool in record["tools"]] == ["pwd", "late"] and len(episode.tools) == 1
+    assert record["conversation"][2] == {"tools_withheld_until_here": ["late"]}
 
 
 def test_a_judge_is_retried_bounded_paid_once_and_compared_with_the_rules(judging, server, tmp_path):
@@ -149,8 +158,7 @@ def test_a_teacher_calls_natively_and_its_faults_are_not_its_episodes(tasks, ser
 
     server.answer = answer
     toolgym("eval", tasks, *server.options, "out=run")
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert (summary["success"], summary["episodes"], summary["failures"]) == (1, 6, 1)
+    assert [summary("run")[name] for name in ("success", "episodes", "failures")] == [1, 6, 1]
     assert server.requests[0]["tools"][0]["function"]["name"] == "touch"
     assert KEY.encode() not in stored_text(tmp_path)
     toolgym("trm", "label", "data=run")
@@ -169,11 +177,10 @@ def test_a_teacher_without_native_calls_gets_tools_and_results_as_text(tasks, se
     assert "touch(file_name)" in system["content"] and "made up" not in reply["content"] and result["role"] == "user"
 
 
-@pytest.fixture
-def real_server():
+@contextmanager
+def served(model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host=127.0.0.1", f"--port={port}"]
     with subprocess.Popen([*command, "--dtype=float32", "--device=cpu"]) as process:
         try:
@@ -186,7 +193,26 @@ def real_server():
                     time.sleep(0.5)
             yield [f"endpoint.url=http://127.0.0.1:{port}/v1", f"model={model}"]
         finally:
-            process.kill()
+            process.terminate()
+
+
+@pytest.fixture
+def real_server():
+    with served("HuggingFaceTB/SmolLM2-135M-Instruct") as options:
+        yield options
+
+
+def test_a_trained_model_plays_the_same_episodes_through_a_real_server(trained_run, options, tmp_path):
+    shared = [option for option in options if option.startswith(("env.", "sampling."))]
+    toolgym("eval", *shared, f"model={trained_run / 'model'}", "precision=fp32", "out=local")
+    with served(trained_run / "model") as endpoint:
+        toolgym("eval", *shared, *endpoint, "out=served")
+    local, remote = (lines(tmp_path / name / "episodes/eval.jsonl") for name in ("local", "served"))
+    assert summary("served")["success"] == summary("local")["success"] > 0
+    for here, there in zip(local, remote, strict=True):
+        if here["success"]:
+            assert there["messages"][1]["tool_calls"] and there["tokens"] == here["tokens"]
+            assert [step["calls"] for step in there["steps"]] == [step["calls"] for step in here["steps"]]
 
 
 def test_a_real_server_teaches_and_judges(real_server, tasks, tmp_path, capsys):

@@ -64,6 +64,15 @@ def test_every_call_is_scored_in_an_episode_that_outgrows_the_context(tmp_path, 
     assert len(model.predict([episode])[0]) == 9
 
 
+def test_a_withheld_tool_is_shown_from_its_arrival_on_and_in_each_further_reading(model_folder):
+    model, episode = untrained(model_folder), run(task(["pwd()"]) | {"tools": ["pwd"]}, *["pwd()"] * 16)
+    episode.steps[0]["new_tools"] = [{"type": "function", "function": {"name": "late", "description": "Hi."}}]
+    model._limit = 300
+    texts = [model.tokenizer.decode(reading.context) for reading in model.readings(episode)]
+    assert len(texts) > 1 and all("late(): Hi." in text for text in texts)
+    assert texts[0].index("Call: pwd") < texts[0].index("late()")
+
+
 def test_the_loss_is_averaged_over_an_episodes_calls_and_then_over_episodes(model_folder):
     model = untrained(model_folder)
     episodes = [run(ROW, "ls()", "pwd()", "touch('a')"), run(ROW, "touch('a')"), run(ROW)]

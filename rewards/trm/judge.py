@@ -6,7 +6,8 @@ import re
 import uuid
 from pathlib import Path
 
-from ...agents.endpoint import Endpoint, Rejected
+from ...agents.api_errors import Rejected
+from ...agents.endpoint import Endpoint
 from ...envs import Episode, Message
 from ...envs.text import without_middle
 from .labels import Label
@@ -52,13 +53,15 @@ class Judge:
 
     def _ask(self, messages: list[Message], attempt: int) -> str:
         request = [self._endpoint.url, self._endpoint.model, self._max_tokens, attempt, messages]
+        if self._endpoint.extra_body:
+            request.append(self._endpoint.extra_body)
         file = self._cache / f"{hashlib.sha256(json.dumps(request).encode()).hexdigest()}.json"
         if not file.exists():
             # A retry samples at the server's own temperature, since a greedy one would fail in the same way.
-            options = {"max_completion_tokens": self._max_tokens} | ({} if attempt else {"temperature": 0})
-            reply, cut_off, _ = self._endpoint.complete(messages, **options)
+            answer = self._endpoint.complete(messages, self._max_tokens, None if attempt else 0)
+            kept = {"content": "" if answer.malformed_call else answer.message["content"], "cut_off": answer.cut_off}
             partial = file.with_suffix(f".{uuid.uuid4().hex}")
-            partial.write_text(json.dumps({"content": reply["content"], "cut_off": cut_off}), encoding="utf-8")
+            partial.write_text(json.dumps(kept), encoding="utf-8")
             partial.replace(file)
         stored = json.loads(file.read_text(encoding="utf-8"))
         return "" if stored["cut_off"] else str(stored["content"])
@@ -66,18 +69,22 @@ class Judge:
 
 def request_for(episode: Episode) -> list[Message]:
     steps, events, count = iter(episode.steps), [], 0
-    start = episode.start
+    start, tools = episode.start, list(episode.tools)
     for index, message in enumerate(episode.messages):
         if message["role"] == "user":
             events.append({"user": message["content"]})
         elif message["role"] == "assistant":
-            calls = next(steps)["calls"] if index > start else []
+            step = next(steps) if index > start else {}
+            calls = step.get("calls", [])
             events += [{"assistant": message["content"]}] * (not calls)
             for call in calls:
                 count += 1
                 shown = {"call": count, "tool": call["name"], "arguments": call["arguments"]}
                 events.append(shown | {"result": without_middle(call["output"], MAX_RESULT_CHARS, " [...] ")})
-    record = json.dumps({"tools": episode.tools, "conversation": events}, ensure_ascii=False)
+            if added := step.get("new_tools"):
+                tools += [tool for tool in added if tool not in tools]
+                events.append({"tools_withheld_until_here": [tool["function"]["name"] for tool in added]})
+    record = json.dumps({"tools": tools, "conversation": events}, ensure_ascii=False)
     content = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", record)
     return [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": content}]
 

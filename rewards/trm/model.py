@@ -17,7 +17,7 @@ from ...agents.hardware import detect
 from ...agents.listing import describe_tools
 from ...agents.loading import load_policy, loading
 from ...agents.scalar import Reading, ScalarModel
-from ...envs import Episode, InputError
+from ...envs import Episode, InputError, Schema
 from .labels import by_step
 
 FORMAT_VERSION = 1
@@ -83,7 +83,9 @@ class ToolCallRewardModel:
 
     def readings(self, episode: Episode) -> list[Reading]:
         """One, unless the episode outgrows the context: each further one starts with the tools and the request."""
-        tools = self._encode(describe_tools(episode.tools) + "\n")
+        tools = self._listing(episode.tools)
+        added = (step["new_tools"] for step in episode.steps if step.get("new_tools"))
+        offered = list(episode.tools)
         request: list[int] = []
         readings = [Reading(list(tools), [])]
         for kind, ids in self._entries(episode):
@@ -92,6 +94,9 @@ class ToolCallRewardModel:
             readings[-1].context.extend(ids)
             if kind == "request":
                 request = ids
+            elif kind == "tools":
+                offered += [tool for tool in next(added) if tool not in offered]
+                tools = self._listing(offered)
             elif kind == ("end" if self.target == "outcome" else "call"):
                 readings[-1].read_at.append(len(readings[-1].context) - 1)
         return [Reading(r.context[: r.read_at[-1] + 1], r.read_at) for r in readings if r.read_at]
@@ -108,9 +113,14 @@ class ToolCallRewardModel:
                 arguments = ", ".join(f"{_name(key)}={value!r}" for key, value in call["arguments"].items())
                 written = self._encode(f"Call: {_name(call['name'])}({arguments})")
                 yield "call", written + self._encode(f"\nResult: {call['output']!r}") + end
+            if step.get("new_tools"):
+                yield "tools", self._listing(step["new_tools"])
         if self.target == "outcome":
             replies = [message["content"] for message in episode.messages if message["role"] == "assistant"]
             yield "end", self._encode(f"Reply: {replies[-1]!r}") + end
+
+    def _listing(self, tools: Sequence[Schema]) -> list[int]:
+        return self._encode(describe_tools(tools) + "\n")
 
     def _encode(self, text: str) -> list[int]:
         """At most a fifth of the context, so that tools, request, call and result always fit. The middle goes."""
