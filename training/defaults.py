@@ -17,10 +17,9 @@ from ..envs.tasks import SeededTasks
 from .config import TrainConfig
 from .data import Data
 
-# Adam moves every weight by about the learning rate, so a rate means little except beside the size of the weights.
-# These are the learning rates for weights with a root mean square of 1.
-WARMUP_LR = 1e-3
-CRITIC_LR = 5e-4
+# Learning rates are multiples of the model's `weight_scale`.
+WARMUP_LR = 0.6
+CRITIC_LR = 0.3
 LORA_LR_FACTOR = 10  # Adapters move the weights far less at a given learning rate.
 MAX_WARMUP_BATCH = 8
 MIN_REPLY_TOKENS = 48
@@ -50,7 +49,7 @@ GPU = Budget(
     tasks_per_step=32,
     group_size=8,
     groups_per_update=16,
-    relative_lr=1e-4,
+    relative_lr=0.1,
     warmup_episodes=288,
     min_warmup_batch=4,
     trm_tasks=2500,
@@ -61,7 +60,7 @@ CPU = Budget(
     tasks_per_step=16,
     group_size=4,
     groups_per_update=2,
-    relative_lr=1.5e-4,
+    relative_lr=0.09,
     warmup_episodes=336,
     min_warmup_batch=2,
     trm_tasks=160,
@@ -103,9 +102,14 @@ def measure_workload(policy: Policy, examples: Sequence[Trace]) -> Workload:
 
 @torch.no_grad()
 def weight_scale(policy: Policy) -> float:
-    """The median root mean square of the model's matrices. It differs tenfold between models of a similar size."""
+    """The median root mean square of the model's matrices, over its width.
+
+    Adam moves every weight by about the learning rate, and a layer adds up as many such moves as it is wide. The size
+    of the weights differs tenfold between models, so no one learning rate suits them all.
+    """
     matrices = (weight for _, weight in policy.weights() if weight.ndim > 1)
-    return median(weight.norm().item() / math.sqrt(weight.numel()) for weight in matrices)
+    width: int = policy.model.get_input_embeddings().weight.shape[1]
+    return median(float(weight.norm()) / math.sqrt(weight.numel()) for weight in matrices) / width
 
 
 def reply_tokens(config: TrainConfig, data: Data, chat: Chat, examples: Sequence[Trace]) -> int | None:
