@@ -139,6 +139,14 @@ def test_the_saved_template_lists_any_schema_as_training_does(chat_and_served, p
     assert prompt == chat.decode(chat.prompt(messages, tools))
 
 
+@given(st.text('a1é_$.- ["', max_size=4))
+def test_the_saved_template_writes_any_name_as_training_does(chat_and_served, name):
+    chat, served = chat_and_served
+    calls = [Call(name, {name: 1})]
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": entries(calls)}]
+    assert f"\n{chat.call_format.render(calls)}<" in served.apply_chat_template(messages, tokenize=False)
+
+
 def parsed(chat, reply):
     served = serving_files(chat, "brief").tokenizer
     history = next(conversation(chat))[:-1]
