@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +25,8 @@ class Layout:
     """
 
     def __init__(self, known: Mapping[str, Sequence[str]], chosen: Mapping[str, str] | None, option: str) -> None:
-        for part in (chosen or {}).keys() - known.keys():
-            raise unknown(f"key of {option}", part, known)
+        if strays := sorted((chosen or {}).keys() - known.keys()):
+            raise unknown(f"key of {option}", strays[0], known)
         self._option, self._unseen = option, dict(chosen or {})
         self.columns = dict(known) | {part: [column_name(name)] for part, name in (chosen or {}).items()}
         self.header = list(dict.fromkeys(name.partition(".")[0] for names in self.columns.values() for name in names))
@@ -34,11 +34,13 @@ class Layout:
 
     def find(self, fields: Mapping[str, Any], part: str) -> tuple[str | None, Any]:
         """The first of the part's columns that the row fills, and its value."""
-        for name in self.columns[part]:
+        return next(self.find_all(fields, part), (None, None))
+
+    def find_all(self, fields: Mapping[str, Any], part: str) -> Iterator[tuple[str, Any]]:
+        for name in self.columns.get(part, ()):
             if not _is_blank(value := lookup(fields, name)):
                 self._unseen.pop(part, None)
-                return name, value
-        return None, None
+                yield name, value
 
     def refuse_unseen(self) -> None:
         """Call it after the last row. A mistyped name for an optional part would otherwise pass."""

@@ -1,19 +1,20 @@
 """`QuestionEnv`: one question, tools that help with it, and an answer that is graded."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, ClassVar
 
 from .answers import contains, extract_answer, marked_answer
 from .base import ToolEnv
-from .columns import Layout, as_text, by_rows
+from .columns import Layout, by_rows
 from .errors import InputError
 from .findings import FindingsTracker
 from .matching import match_exactly
+from .multiple_choice import convention_of, read_choices
 from .progress import Tracker
-from .question_rows import QUESTION_COLUMNS, read_answers, read_id, read_question
+from .question_rows import QUESTION_COLUMNS, comma_problems, read_answers, read_id, read_question, with_context
 from .rows import Row, fields_of
 from .types import Action, Call, CallRecord, Info, Message, Task, Turn
 
@@ -25,10 +26,11 @@ class QuestionEnv(ToolEnv):
     """A task's `setup` holds its gold `answers`.
 
     Args:
-        columns: For a layout that is not recognised, the column of the `question`, the `answer` or the `id`.
+        columns: For a layout that is not recognised, the column of the `question`, the `answer`, the `id`, the
+            `choices` or the `context`.
     """
 
-    known_columns: ClassVar[Mapping[str, Sequence[str]]] = QUESTION_COLUMNS
+    known_columns: ClassVar[Mapping[str, Sequence[str]]] = QUESTION_COLUMNS | {"context": ("body",)}
     answer_form = "<answer>{}</answer>"
     steps_per_turn = MAX_STEPS
     _asks_for_mark = False  # Whether its prompt does. Only then does an unmarked answer cost `format`.
@@ -81,28 +83,42 @@ class QuestionEnv(ToolEnv):
         """The task with its row's worked solution, where the environment has a use for one."""
         return task
 
+    def _choice_convention(self, rows: Sequence[Row]) -> str:
+        found = []
+        for row in rows:
+            with suppress(InputError), row.blamed():  # The row is named when it is parsed.
+                found.append(read_choices(fields_of(row.value, "a row"), self.layout))
+        return convention_of([choices for choices in found if choices])
+
+    def _read_task(self, fields: Mapping[str, Any], task_id: str, choice_convention: str) -> Task:
+        question, prompts = read_question(fields, self.layout)
+        question = with_context(question, fields, self.layout)
+        setup = self.read_setup(fields) | prompts
+        if choices := read_choices(fields, self.layout):
+            question, setup["answers"] = f"{question}\n{choices.listing()}", choices.golds(choice_convention)
+        return self._with_solution(Task(task_id, (Turn(question),), setup), fields)
+
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
+        rows = list(by_rows(rows))
+        convention = self._choice_convention(rows)
         problems: list[str] = []
+        answers = []
         uses: Counter[str] = Counter()
-        for number, row in enumerate(by_rows(rows)):
+        for number, row in enumerate(rows):
             try:
                 with row.blamed():
                     fields = fields_of(row.value, "a row")
-                    question, own_prompt = read_question(fields, self.layout)
-                    if "context" in self.layout.columns and (context := self.layout.find(fields, "context")[1]):
-                        question = f"{as_text(context, 'context')}\n{question}"
-                    setup = self.read_setup(fields) | own_prompt
-                    if row.decimal_commas and re.fullmatch(r"-?\d+,\d\d?", answer := setup["answers"][0]):
-                        raise InputError(f"is the answer {answer} one number or two? Write it as 1.5, or as 1, 5")
-                    task_id = read_id(fields, self.layout) or str(number)
+                    row_id = read_id(fields, self.layout) or str(number)
                     # Small test sets are often repeated within a file, ids and all.
-                    unique_id = f"{task_id}#{uses[task_id] + 1}" if uses[task_id] else task_id
-                    task = self._with_solution(Task(unique_id, (Turn(question),), setup), fields)
+                    task_id = f"{row_id}#{uses[row_id] + 1}" if uses[row_id] else row_id
+                    task = self._read_task(fields, task_id, convention)
             except InputError as error:
                 problems.append(str(error))
                 continue
-            uses[task_id] += 1
+            uses[row_id] += 1
+            answers.append((row, task.setup["answers"][0]))
             yield row, task
+        problems += comma_problems(answers)
         if problems:
             shown = problems[: _MAX_NAMED_ROWS if uses else 1]
             more = f"\n... and {len(problems) - len(shown)} more rows cannot be used." * (len(shown) < len(problems))

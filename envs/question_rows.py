@@ -1,14 +1,15 @@
 """Questions and their answers, in the layouts of the public data sets."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .actions import content_text
 from .answers import boxed_answer
 from .columns import Layout, as_text, lookup, nested
 from .errors import InputError
-from .rows import fields_of
+from .rows import Row, fields_of
 
 QUESTION_COLUMNS = {
     "question": ("question", "question_text", "problem", "query", "prompt"),
@@ -22,12 +23,19 @@ QUESTION_COLUMNS = {
         "answer",
         "ground_truth",
         "solution",
+        "answerkey",
+        "correct",
     ),
     "id": ("id", "_id", "question_id", "unique_id", "extra_info.id"),
+    "choices": ("choices", "options"),
 }
 
 _FINAL_LINE = re.compile(r"^(?:####|(?<=\n)A:)[ \t]*(\S.*)\Z", re.MULTILINE)
 _BARE_BOX = re.compile(r"\\boxed +([^\s${]+)")
+_DECIMAL_COMMA = re.compile(r"[-€$£ ]*+(?:\d++|\d{1,3}(?:[. \u00a0\u202f]\d{3})+),\d++[^\d,]{0,8}")
+_TABLE_NAME = re.compile(r"\.[ct]sv(?:\.gz)?\Z", re.IGNORECASE)
+_THOUSANDS = re.compile(r"\D*+[1-9]\d{0,2},\d{3}\D*+")
+_DECIMAL_POINT_OR_LATEX = re.compile(r"\d\.(?!\d{3}(?!\d))\d|\\[a-z]|\d,\d{3},\d{3}")
 _PROSE = re.compile(r"(?<!\\)\b[a-zA-Z]{2,} [a-zA-Z]{2,} [a-zA-Z]{2,}")
 
 
@@ -64,6 +72,33 @@ def read_question(fields: Mapping[str, Any], layout: Layout) -> tuple[str, dict[
     if not user.strip():
         raise InputError("the prompt holds no question")
     return user.strip(), own
+
+
+def with_context(question: str, fields: Mapping[str, Any], layout: Layout) -> str:
+    """The question after the text that it is about, such as SVAMP's `Body`."""
+    parts = []
+    for name, value in layout.find_all(fields, "context"):
+        is_nested = isinstance(value, Mapping | list)
+        text = json.dumps(value, ensure_ascii=False, default=str) if is_nested else as_text(value, name)
+        if value and (name == "context" or text not in question):
+            parts.append(text)
+    return "\n".join([*parts, question])
+
+
+def comma_problems(answers: Iterable[tuple[Row, str]]) -> list[str]:
+    """Name the answers of a table in which a comma may be a decimal one. Read as a list or as thousands, they fail."""
+    in_tables = [(row, answer) for row, answer in answers if _TABLE_NAME.search(str(row.file))]
+    uses_points = any(_DECIMAL_POINT_OR_LATEX.search(answer) for _, answer in in_tables)
+    problems = []
+    for row, answer in in_tables:
+        found = _DECIMAL_COMMA.fullmatch(answer)
+        if found and _THOUSANDS.fullmatch(answer):
+            # An answer that ends a worked solution, or that stands in a list, was not written by a spreadsheet.
+            if row.decimal_commas and not uses_points and answer in map(str.strip, row.value.values()):
+                problems.append(f"{row.place}: is the comma in {answer} a decimal one? Write it as 3.142, or as 3142")
+        elif found and (row.decimal_commas or not uses_points or "." in answer):
+            problems.append(f"{row.place}: is the answer {answer} one number or two? Write it as 1.5, or as 1, 5")
+    return problems
 
 
 def read_answers(fields: Mapping[str, Any], layout: Layout) -> list[str]:

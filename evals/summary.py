@@ -51,7 +51,17 @@ def summarise(config: EvalConfig, suite: Suite, rollouts: Sequence[Rollout], sco
     if config.suite == "bfcl" or config.env.is_bfcl:
         version = version_name(next(iter(parts.values())).version)
         return summary | {"bfcl_version": version, "sets": sets, "overall": categories.overall(whole, version)}
-    return summary | {"sets": sets, "overall": _average(config.suite, whole)}
+    published = {
+        key.removeprefix("metrics/"): share
+        for key in filter(_is_published, summary)
+        for share in _average(config.suite, {n: (sets[n][key], whole[n][1]) for n in whole if key in sets[n]}).values()
+    }
+    return summary | {"sets": sets, "overall": _average(config.suite, whole), "overall_published": published}
+
+
+def _is_published(key: str) -> bool:
+    """Whether a figure follows a benchmark's published rule, where `success` follows a sounder one."""
+    return key.startswith("metrics/") and key.endswith("_published")
 
 
 def _average(suite: str | None, whole: Mapping[str, tuple[float, int]]) -> dict[str, float]:
@@ -77,6 +87,11 @@ def print_summary(summary: Figures) -> None:
     title = f"BFCL {summary['bfcl_version']}" if "bfcl_version" in summary else "Set"
     header = [title, "Tasks", first, "95% interval", *others, "Calls", "Tokens", "Failed"]
     print_table(header, (row(name, own) for name, own in sets.items()))
+    if shown_keys := [key for key in summary if _is_published(key) or key == "metrics/unmarked"]:
+        print_table(
+            [title, *(key.removeprefix("metrics/") for key in shown_keys)],
+            ([name, *(f"{found[k]:.1%}" if k in found else "-" for k in shown_keys)] for name, found in sets.items()),
+        )
     for prefix, label, form in (("errors/", "Errors an episode", ".2f"), ("stops/", "Stop reasons", ".1%")):
         shown = [
             f"{name[len(prefix) :]} {value:{form}}"
@@ -84,5 +99,5 @@ def print_summary(summary: Figures) -> None:
             if name.startswith(prefix) and value
         ]
         logger.info("%s: %s", label, ", ".join(shown) or "none")
-    for name, share in summary.get("overall", {}).items():
+    for name, share in (summary.get("overall", {}) | summary.get("overall_published", {})).items():
         logger.info("Overall, %s: %.2f%%", name, 100 * share)

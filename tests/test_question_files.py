@@ -8,6 +8,7 @@ import pytest
 from helpers import write_lines
 
 from toolgym.envs import InputError, play, play_reference, sources
+from toolgym.envs.python import PythonEnv
 from toolgym.envs.search import SearchEnv
 from toolgym.envs.search.corpus import Corpus, Passage
 
@@ -255,3 +256,73 @@ def test_floats_of_a_table_are_graded_as_the_numbers_that_were_meant(tmp_path):
 def test_a_corpus_or_a_column_that_would_be_misread_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         load([{"question": "Q?", "answer": "A"}], **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "question;answer\nQ?;3,142\n"),
+        ("a.csv", "question;answer\nQ?;1.234,50\n"),
+        ("a.csv", "question;answer\nQ?;12,5 %\n"),
+        ("a.csv", 'question,answer\nQ?,"0,75"\n'),
+        ("a.csv", 'question,answer\nQ?,"0,750"\n'),
+        ("a.TSV", "question\tanswer\nQ?\t-2,5\n"),
+    ],
+)
+def test_a_decimal_comma_in_a_table_is_named(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=rf"{name}:2: is the .*Write it as"):
+        load(tmp_path / name)
+
+
+@pytest.mark.parametrize("golds", [["1,000", "7"], ["1,2", "\\frac{1}{2}"], ["1,2", "0.5"], ["3,5,7"]])
+def test_other_commas_in_a_table_are_kept(tmp_path, golds):
+    save_csv([{"question": "Q?", "answer": gold} for gold in golds], tmp_path / "a.csv")
+    assert answers(tmp_path / "a.csv") == [[gold] for gold in golds]
+
+
+def test_each_box_of_a_list_in_a_solution_is_part_of_the_gold():
+    solutions = ["So $x=\\boxed{3}$ or $x=\\boxed{5}$.", "One side is \\boxed{3}. The area is \\boxed{9}."]
+    assert answers([{"problem": "Q?", "solution": solution} for solution in solutions]) == [["3, 5"], ["9"]]
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"Body": "Jo has 5.", "Question": "How many?"}, "Jo has 5.\nHow many?"),
+        ({"body": "Jo has 5.", "question": "Jo has 5. How many?"}, "Jo has 5. How many?"),
+        ({"table": {"Jo": 5}, "question": "How many?"}, '{"Jo": 5}\nHow many?'),
+        ({"question": "What is a + b?", "a": 2, "b": 3}, "What is a + b?"),
+    ],
+)
+def test_a_problem_keeps_the_text_that_it_is_about(row, question):
+    assert PythonEnv([row | {"answer": 5.0}]).tasks["0"].turns[0].user == question
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": ["1", "2", "3"], "answer": 2},
+        {"choices": ["1", "2", "3"], "answer": "3"},
+        {"options": ["A)1", "B)2", "C)3"], "correct": "C"},
+        {"options": {"A": "1", "B": "2", "C": "3"}, "answer": "(c)"},
+        {"choices": {"text": ["1", "2", "3"], "label": ["A", "B", "C"]}, "answerKey": "C"},
+        {"A": "1", "B": "2", "C": "3", "answer": "C"},
+    ],
+)
+@pytest.mark.parametrize("make", [SearchEnv, PythonEnv])
+def test_choices_are_shown_and_the_right_one_passes_by_letter_or_text(make, row):
+    env = make([{"question": "Q?"} | row])
+    assert env.tasks["0"].turns[0].user == "Q?\nA. 1\nB. 2\nC. 3"
+    passed = [
+        play(env, "0", [f"\\boxed{{{answer}}}"]).success for answer in ("C", "\\text{(C)}", "3", "C. 3", "B", "2")
+    ]
+    assert passed == [True] * 4 + [False] * 2
+
+
+def test_the_whole_file_settles_whether_an_answer_is_an_index(tmp_path):
+    rows = [{"question": "Q?", "choices": choices, "answer": 1} for choices in (["1", "2"], ["no", "yes"])]
+    save_csv(rows, tmp_path / "a.csv")
+    assert [golds[:2] for golds in answers(tmp_path / "a.csv")] == [["B", "2"], ["B", "yes"]]
+    with pytest.raises(InputError, match=r"rows\[2\]: the answer 7 names none"):
+        load([*rows, rows[1] | {"answer": 7}])

@@ -1,11 +1,14 @@
 """Answers without a box, and what a missing mark costs."""
 
+import json
+import re
 import time
 
 import pytest
 
 from toolgym.envs import play
 from toolgym.envs.python import PythonEnv
+from toolgym.envs.python.maths import is_equal
 from toolgym.envs.python.prose import stated_answer
 from toolgym.envs.search import SearchEnv
 from toolgym.rewards import PRESETS
@@ -25,6 +28,8 @@ def grade(reply, gold, question=QUESTION):
         ("She made a profit of **$50,000**.", "50000"),
         ("She pays $12.50 for 3 sprints and $60 in all 8 weeks.", "12.5"),
         ("They eat 7 dozen.", "7"),
+        ("Since March has 31 days, there are 3000 * 31 = 93000 posts in 1 month.", "93000"),
+        ("Dividing both sides by 4, we get x = 15.", "15"),
         ("1. 3 * 60 = 180\n2. 180 * 5 = 900\n\nSo in 8 weeks, with 5 days of 3 sprints, Jo runs 7,200 meters.", "7200"),
         ("3 sprints x 60 meters = 180 meters\n180 meters x 5 = 900 meters", "900"),
         ("With 180 a day, she runs **900 meters** a week.\n\nLet me know if you need more!", "900"),
@@ -89,6 +94,16 @@ def test_the_only_candidate_passes(reply, gold):
 )
 def test_hedges_denials_lists_and_other_values_fail(reply):
     assert not grade(reply, "7").success
+
+
+def test_recorded_solutions_are_read_without_their_marked_line(data):
+    passed = {True: [], False: []}
+    for line in (data / "math_generations/example_model_solutions.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        for run in (value for value in row.values() if isinstance(value, dict)):
+            answer = stated_answer(re.sub("<<.*?>>", "", run["solution"].rpartition("A: ")[0]), row["question"])
+            passed[run["is_correct"]].append(is_equal(answer or "", row["ground_truth"].rpartition("A: ")[2]))
+    assert sum(passed[True]) >= 0.98 * len(passed[True]) and sum(passed[False]) <= 6
 
 
 def test_a_word_of_the_question_is_no_hedge():

@@ -38,7 +38,7 @@ class PythonEnv(QuestionEnv):
 
     system_prompt = "Use Python to solve the problem. Then give the answer in \\boxed{}."
     answer_form = "\\boxed{{{}}}"
-    known_columns = QUESTION_COLUMNS | {"context": ("context",)}
+    known_columns = QUESTION_COLUMNS | {"context": ("context", "body", "passage", "table")}
     _asks_for_mark = True
     state: tuple[str, ...] = ()
 

@@ -4,6 +4,7 @@ import itertools
 import re
 import sys
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 from ..processes import Worker, WorkerDied, per_process
@@ -95,9 +96,10 @@ def _verdict_on_text(answer: str, gold: str) -> bool | None:
 
 
 def _is_equal_value(answer: str, gold: str) -> bool:
-    if "=" in answer and "=" not in gold:
+    answer_is_equation, gold_is_equation = ("=" in re.sub(r"\{[^{}]*\}", "", text) for text in (answer, gold))
+    if answer_is_equation and not gold_is_equation:
         return _is_solved_to(answer, gold)
-    if "=" in gold and "=" not in answer:
+    if gold_is_equation and not answer_is_equation:
         name, _, value = gold.partition("=")
         return bool(_UNKNOWN.fullmatch(name.strip())) and is_equal(answer, value)
     if answer.endswith("%") or gold.endswith("%"):
@@ -116,7 +118,7 @@ def _is_equal_value(answer: str, gold: str) -> bool:
 def _is_solved_to(equation: str, gold: str) -> bool:
     """`x = 5` and `2 + 3 = 5` give 5, but `2x = 5` does not."""
     sides = [side.strip() for side in equation.split("=")]
-    values = [side for side in sides[:-1] if not _UNKNOWN.fullmatch(side)] + sides[-1:]
+    values = [side for side in sides if not _UNKNOWN.fullmatch(side)] or sides[-1:]
     return all(is_equal(value, gold) for value in values)
 
 
@@ -129,7 +131,7 @@ def _readings_of_percent(answer: str, gold: str) -> list[tuple[str, str]]:
     if gold.endswith("%"):
         return [as_written, (answer, f"\\frac{{{numbers[1]}}}{{100}}")]
     as_share = f"\\frac{{{numbers[0]}}}{{100}}", gold
-    size = abs(value_of(numbers[0]) or 1)
+    size = abs(value_of(numbers[0]) or Fraction(1))
     return [as_written] * (size >= 1) + [as_share] * (size <= 100)
 
 

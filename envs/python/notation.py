@@ -29,6 +29,7 @@ _SYMBOLS = str.maketrans(
         "°": "^\\circ ",
     }
     | dict.fromkeys("€£¥₹", "")
+    | {chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # Full-width forms.
 )
 _DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]|\\(?:\$|(?:euro|pounds|displaystyle)\b)")
 _WRAPPED = re.compile(r"\*\*([^*]+)\*\*|\\(?:text\w*|mbox|mathrm|mathbf) ?\{ ?(-?\.?\d[^{}]*)\}")
@@ -58,7 +59,8 @@ _UNIT = re.compile(
 )
 _LETTER_UNIT = re.compile(rf"(?<=[\d}}]) [mglsL]{_POWER}\Z")
 _NO_UNIT = re.compile(
-    rf"(?<![\^{{])\d|\A(?:i|e|pi)\Z|\b(?:or|and|not?|than|least|most|is|but|maybe|wrong|plus|minus|root|sqrt|dozen"
+    rf"(?<![\^{{])\d|\A(?:i|e|pi)\Z|\b(?:or|and|not?|than|least|most|is|but|maybe|wrong|plus|minus|root|dozen"
+    r"|sqrt|sin|cos|tan|log|exp"
     rf"|{OPERATORS}|{'|'.join(SCALES | NUMBER_WORDS)})s?\b",
     re.IGNORECASE,
 )
@@ -71,7 +73,8 @@ _SEPARATOR = re.compile(
 def as_latex(text: str) -> str:
     """The text as one formula that math-verify reads in the way that it was meant."""
     text = _DELIMITERS.sub("", text.replace("$,$", ", ")).replace("\\%", "%").translate(_SYMBOLS)
-    text = " ".join(text.split()).removesuffix(".").strip()
+    text = " ".join(text.replace("<=", " \\le ").replace(">=", " \\ge ").split()).removesuffix(".").strip()
+    text = re.sub(r"(?: |\\text ?\{ ?)percent\}?\Z", "%", text)
     if wrapped := _WRAPPED.fullmatch(text):
         text = (wrapped[1] or wrapped[2]).strip()
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{_plain(found[0])}}}", text)

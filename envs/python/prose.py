@@ -27,11 +27,11 @@ _QUANTITY = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)\**+\s++(?=[^a-z])|\n")
 _DISPLAY = re.compile(r"\s*+(\\\[.{1,400}?\\\]|\$\$[^$]++\$\$)", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t]*+(?:[-*•]|\d\d?[.)]|#++|\**step \d++\W*?) ", re.MULTILINE | re.IGNORECASE)
-_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence|giving|leaving|for a total of|which (?:is|means|makes))\b")
+_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence|for a total of|which (?:is|means|makes))\b|, (?:giving|leaving)")
 _CLAUSE_END = re.compile(r"[,;] | and ")
 _DOUBT = re.compile(
     r"\b(?:either|or|maybe|perhaps|possibl[ey]|might|may be|could be|guess|unsure|between|wrong|incorrect|false"
-    r"|candidates?|options?|not|no|never|neither|nor|cannot|if)\b|n't\b|≠|\\neq?\b"
+    r"|candidates?|options?|not|no|never|neither|nor|cannot)\b|n't\b|≠|\\neq?\b"
 )
 _NEGATION = re.compile(r"not|no|never|neither|nor|cannot|n't")
 _RETRACTION = re.compile(
@@ -139,18 +139,20 @@ def _is_list(sentence: str, left: _Quantity, right: _Quantity) -> bool:
 
 
 def _results(sentence: str, quantities: list[_Quantity]) -> list[_Quantity]:
-    """The quantities that are no premise of a "so", and not on the left of an equals sign."""
+    """The quantities that are no premise. What comes before a "so" or before a worked sum is one."""
     premises = [found.end() for found in _CONCLUDES.finditer(sentence.lower()) if found.end() <= quantities[-1].start]
-    results: list[_Quantity] = []
-    clause: list[_Quantity] = []
-    for quantity in (quantity for quantity in quantities if quantity.start >= max(premises, default=0)):
-        gap = sentence[clause[-1].end : quantity.start] if clause else ""
+    clauses: list[list[_Quantity]] = [[]]
+    sums: dict[int, _Quantity] = {}  # By clause, what follows its last equals sign.
+    end = max(premises, default=0)
+    for quantity in [quantity for quantity in quantities if quantity.start >= end]:
+        gap, end = sentence[end : quantity.start], quantity.end
         if _CLAUSE_END.search(gap):
-            results, clause = results + clause, []
-        elif re.search(r"=|≈|\bequals\b", gap):
-            clause = []
-        clause.append(quantity)
-    return results + clause
+            clauses.append([])
+        clauses[-1].append(quantity)
+        if re.search(r"=|≈|\bequals\b", gap):
+            sums[len(clauses) - 1] = quantity
+    kept = range(min(sums, default=0), len(clauses))
+    return [quantity for index in kept for quantity in ([sums[index]] if index in sums else clauses[index])]
 
 
 def _as_answer(text: str, question: str) -> str:
