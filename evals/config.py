@@ -1,6 +1,6 @@
 """The typed options of an evaluation. Training shares most of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from hydra.core.config_store import ConfigStore
@@ -103,6 +103,10 @@ class EndpointConfig(Options):
     retries: NonNegativeInt = 4
     timeout: PositiveFloat = 300.0
     extra_body: dict[str, Any] = field(default_factory=dict)  # Further fields of each request.
+
+
+# A resume may change these. The extra body changes what is measured.
+FREE_ENDPOINT_OPTIONS = tuple(f"endpoint.{each.name}" for each in fields(EndpointConfig) if each.name != "extra_body")
 
 
 @dataclass
