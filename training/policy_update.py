@@ -64,7 +64,7 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
         groups = list(filter(has_signal, groups))
     # The first optimiser step checks the sampler, so it must have sampled episodes if any step has.
     groups = sorted(groups, key=lambda group: not group[0].is_sampled)
-    examples = [example for group in groups for example in group]
+    examples = [example for group in groups for example in group if example.is_sampled]
     if reference is not None:
         for example, own in zip(examples, _logprobs(reference, examples, learner.budget, config), strict=True):
             example.reference = own
@@ -72,7 +72,7 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
     parts = minibatches(groups, config)
     if config.importance_cap and learns:
         # The first optimiser step finds its own, since no weight has moved by then.
-        later = list({id(example): example for part in parts[1:] for example in part}.values())
+        later = list({id(example): example for part in parts[1:] for example in part if example.is_sampled}.values())
         for example, own in zip(later, _logprobs(learner.policy, later, learner.budget, config), strict=True):
             example.old = own
     logs = []
@@ -126,8 +126,8 @@ def backward(learner: Learner, examples: Sequence[Example], config: AlgoConfig) 
             loss, clipped = clipped_surrogate(logprobs, sampled, advantages, config.clip)
         loss = torch.where(is_sampled, loss, -advantages * logprobs)
         if references := [value for example in batch for value in example.reference or ()]:
-            divergence = kl_estimate(logprobs, logprobs.new_tensor(references))
-            loss = loss + config.kl * divergence
+            divergence = kl_estimate(logprobs[is_sampled], logprobs.new_tensor(references))
+            loss[is_sampled] += config.kl * divergence
             seen["kl"] += divergence.tolist()
         seen["drift"] += (logprobs - sampled).abs()[is_sampled].tolist()
         seen["clipped"] += clipped[is_sampled].tolist()
