@@ -16,6 +16,22 @@ def describe_changes(before: Any, after: Any) -> list[dict[str, str | None]]:
     return list(itertools.islice(_changes(before, after, ()), MAX_CHANGES))
 
 
+def describe_difference(found: Any, wanted: Any) -> str:
+    """A sentence on where a state is not as it should be."""
+    changes = describe_changes(found, wanted)
+    if not changes:
+        return "The state differs from the reference's."
+    path, before, after = changes[0].values()
+    if before is None or after is None:
+        difference = f"{path} is missing" if before is None else f"{path} should not be there"
+    else:
+        difference = f"{path or 'it'} is {before} and should be {after}"
+    count = len(changes) - 1
+    others = f"{'at least ' * (len(changes) == MAX_CHANGES)}{count} more places differ"
+    more = f", and {'one more place differs' if count == 1 else others}" if count else ""
+    return f"The state differs from the reference's: {difference}{more}."
+
+
 def _changes(before: Any, after: Any, path: tuple[str, ...]) -> Iterator[dict[str, str | None]]:
     old, new = _entries(before), _entries(after)
     if old is None or new is None or len(path) >= MAX_DEPTH:

@@ -1,17 +1,21 @@
 """Judging a user turn against its reference, which is replayed in the same world."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from .asking import fault_of_question
+from .changes import describe_difference
 from .errors import InputError
 from .matching import call_key, match_exactly
+from .reads import Answer, PendingReads
+from .telling import told
 from .types import Call, CallRecord, Info, Task, Turn
 from .world import World
 
-_ASKS = re.compile(r"[?\uff1f]|\b(?:please|tell me|let me know|specify|provide|need to know)\b", re.IGNORECASE)
+CUT_OFF = "A limit on steps or tokens cut the turn off before the reply."
+_MAX_QUOTED_CHARS = 120
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Expectation:
     reads: list[CallRecord]
     only_navigates: bool
     states: list[Any]  # The snapshot after each call.
+    answers: Mapping[int, Answer] = field(default_factory=dict)  # What the reply must tell, by index of `reads`.
 
 
 def replay_references(world: World, task: Task) -> list[Expectation]:
@@ -58,25 +63,66 @@ def _replay(world: World, turn: Turn, number: int) -> Expectation:
 
 def judge_turn(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str | None) -> Info:
     """The facts that end a user turn. `reply` is None if a limit cut the turn off, which never passes."""
-    if expected.turn.goal is not None:
-        return {"state_ok": reply is not None and bool(world.goal_met(expected.turn.goal))}
-    return {
+    turn = expected.turn
+    why = CUT_OFF if reply is None else _fault_of_calls(world, expected, calls)
+    if turn.goal is not None:
+        return verdict(why)
+    facts = {
         "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
-        "state_ok": reply is not None and _goal_reached(world, expected, calls, reply),
         "order_ok": order_works(world, expected, calls),
     }
+    if turn.missing:
+        why = why or fault_of_question(reply or "", turn.missing, turn.user)
+    if expected.answers:
+        is_told = told([answer.statement for answer in expected.answers.values()], reply or "", turn.user)
+        untold = [index for index, ok in zip(expected.answers, is_told, strict=True) if not ok]
+        if untold and not why:
+            read = expected.reads[untold[0]]
+            why = f"The reply does not state just the result of {written(read)}, which is {_quoted(read['output'])}."
+        unread = _unread(world, expected, calls)
+        facts["told"] = len(expected.answers.keys() - untold - unread)
+    return facts | verdict(why)
 
 
-def mentions(text: str, words: str, flags: int = 0) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text, flags))
+def verdict(why: str | None) -> Info:
+    """The facts of a turn that failed for a reason, or that passed."""
+    return {"state_ok": False, "why": why} if why else {"state_ok": True}
 
 
-def _goal_reached(world: World, expected: Expectation, calls: Sequence[CallRecord], reply: str) -> bool:
+def written(call: CallRecord) -> str:
+    return _quoted(f"{call['name']}({', '.join(f'{key}={value!r}' for key, value in call['arguments'].items())})")
+
+
+def _quoted(text: str) -> str:
+    return text if len(text) <= _MAX_QUOTED_CHARS else text[: _MAX_QUOTED_CHARS - 3] + "..."
+
+
+def mentions(text: str, words: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))
+
+
+def _fault_of_calls(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> str | None:
+    """Why the turn fails whatever the reply says, as a sentence. None if the calls did their part."""
+    if expected.turn.goal is not None:
+        return None if world.goal_met(expected.turn.goal) else "The state does not meet the turn's goal."
     if expected.turn.missing:
-        named = any(mentions(reply, word, re.IGNORECASE) for word in expected.turn.missing)
-        return named and bool(_ASKS.search(reply)) and not any(call["changed_state"] for call in calls)
-    results = Counter(world.comparable(call) for call in calls if not call["error"])
-    return _same_end(world, expected) and Counter(map(world.comparable, expected.reads)) <= results
+        change = next((call for call in calls if call["changed_state"]), None)
+        return change and f"The call {written(change)} changed the state, where the agent should have asked first."
+    found, wanted = world.goal_state(world.snapshot()), world.goal_state(expected.end)
+    if found != wanted:
+        return describe_difference(found, wanted)
+    if expected.only_navigates and world.snapshot() != expected.end:
+        return "The agent is not where the user asked it to go."
+    if unread := _unread(world, expected, calls):
+        return f"No call showed the result of {written(expected.reads[min(unread)])}, which the turn needs."
+    return None
+
+
+def _unread(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> set[int]:
+    pending = PendingReads(world, expected.reads, expected.answers)
+    for call in calls:
+        pending.add(call)
+    return pending.indices
 
 
 def _same_end(world: World, expected: Expectation) -> bool:
@@ -116,6 +162,6 @@ def check_task(world: World, task: Task) -> None:
         if turn.goal is None:
             world.restore(expected.start)
         calls = [world.run_call(call) for call in turn.demonstration]
-        if not judge_turn(world, expected, calls, " ".join(turn.missing) + "?")["state_ok"]:
+        if _fault_of_calls(world, expected, calls):
             failed = "".join(f". {call['name']} fails with {call['output']}" for call in calls if call["error"])
             raise InputError(f"turn {number}: the demonstration does not reach the goal{failed}")

@@ -27,13 +27,18 @@ class _Turn:
 def necessary_calls(world: World, expectations: Sequence[Expectation], steps: Sequence[Info]) -> list[bool]:
     """One verdict for each call. The world must be in the task's first state, and stays there."""
     calls = [(step["user_turn"], call) for step in steps for call in step["calls"]]
+    # An episode's results may have been shortened for the model, and those that are compared must be whole.
+    with world.rehearsal(world.snapshot()):
+        whole = {i: _rerun(world, call) for i, (_, call) in enumerate(calls) if not call["error"]}
     turns = []
     for number, expected in enumerate(expectations[: steps[-1]["user_turn"] + 1]):
         # A call that failed changed nothing, and might succeed once others are gone.
         own = {index: call for index, (turn, call) in enumerate(calls) if turn == number and not call["error"]}
-        turns.append(_Turn(expected, own, Counter(map(world.comparable, expected.reads))))
-    for turn, call in _revealing(world, turns):
-        turn.wanted |= Counter([world.comparable(call)])
+        results = [record for index in own if (record := whole[index])]
+        turns.append(_Turn(expected, own, _asked_for(world, expected, results)))
+    for turn, index in _revealing(world, turns):
+        if record := whole[index]:
+            turn.wanted |= Counter([world.comparable(record)])
     # A call that only undid an earlier one is needed until that one is gone.
     while True:
         with world.rehearsal(world.snapshot()):
@@ -42,6 +47,19 @@ def necessary_calls(world: World, expectations: Sequence[Expectation], steps: Se
             return [index in kept for index in range(len(calls))]
         for turn in turns:
             turn.calls = {index: call for index, call in turn.calls.items() if index in kept}
+
+
+def _asked_for(world: World, expected: Expectation, calls: Sequence[CallRecord]) -> Results:
+    """The results that the user asked for. Where the agent found an answer by other reads, theirs stand in."""
+    wanted = Counter(world.comparable(read) for i, read in enumerate(expected.reads) if i not in expected.answers)
+    for answer in expected.answers.values():
+        used = list(calls)
+        if answer.after(used).is_known:
+            for position in reversed(range(len(used))):
+                if answer.after(without := used[:position] + used[position + 1 :]).is_known:
+                    used = without
+            wanted |= Counter(map(world.comparable, used))
+    return wanted
 
 
 def _survivors(world: World, turns: Sequence[_Turn]) -> set[int]:
@@ -82,22 +100,25 @@ def _survivors(world: World, turns: Sequence[_Turn]) -> set[int]:
 
 def _run(world: World, turn: _Turn, indices: Sequence[int]) -> Results:
     """Run the calls again. Returns those of their results that are wanted."""
-    results: Results = Counter()
-    for call in (turn.calls[index] for index in indices):
-        start = world.snapshot()
-        try:
-            record = world.run_call(Call(call["name"], call["arguments"]))
-        except BackendError:
-            raise
-        except Exception:  # Without an earlier call, a tool may meet a state that its author never foresaw.
-            world.restore(start)
-            continue
-        if not record["error"] and world.comparable(record) in turn.wanted:
-            results[world.comparable(record)] += 1
-    return results
+    records = [_rerun(world, turn.calls[index]) for index in indices]
+    results = (world.comparable(record) for record in records if record)
+    return Counter(result for result in results if result in turn.wanted)
 
 
-def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, CallRecord]]:
+def _rerun(world: World, call: CallRecord) -> CallRecord | None:
+    """What comes of the call now, or None if it fails."""
+    start = world.snapshot()
+    try:
+        record = world.run_call(Call(call["name"], call["arguments"]))
+    except BackendError:
+        raise
+    except Exception:  # Without an earlier call, a tool may meet a state that its author never foresaw.
+        world.restore(start)
+        return None
+    return None if record["error"] else record
+
+
+def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, int]]:
     """The first read to show each argument of the route that neither the user nor the agent had come up with."""
     known = ""
     for turn in turns:
@@ -111,7 +132,7 @@ def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, Ca
             if type(value) in kinds and value != world.bind(Call(call["name"])).get(key)
             if re.search(r"\w", str(value)) and not mentions(known, str(value))
         }
-        for call in turn.calls.values():
+        for index, call in turn.calls.items():
             # Results are JSON, in which a line break is spelled out.
             output = call["output"].replace("\\n", "\n")
             known += f"\n{output}"
@@ -119,7 +140,7 @@ def _revealing(world: World, turns: Sequence[_Turn]) -> Iterator[tuple[_Turn, Ca
             shown = {value for value in hidden if mentions(output, value)}
             hidden -= shown
             if shown and not call["changed_state"]:
-                yield turn, call
+                yield turn, index
 
 
 def _route(world: World, turn: _Turn) -> Sequence[Mapping[str, Any]]:

@@ -144,7 +144,7 @@ def test_reads_that_the_user_asked_for_must_be_made():
     row = task(["ls()", "cat('f')"], files)
     assert [run(row, *a).success for a in ([], ["cat('f')"], ["cat('f')", "ls()"])] == [False, False, True]
     row = task(["ls()", "cat('f')"], files, must_read=["cat(file_name='f')"])
-    assert [run(row, a).success for a in ("cat('f')", "cat('g')", "echo('x')")] == [True, False, False]
+    assert [run(row, a, "It says x.").success for a in ("cat('f')", "cat('g')", "echo('x')")] == [True, False, False]
 
 
 @pytest.mark.parametrize(("asked", "other"), [("wc('f')", "wc('g')"), ("grep('f', 'a')", "grep('f', 'b')")])
@@ -178,6 +178,33 @@ def test_the_working_directory_counts_where_a_turn_only_navigates():
 )
 def test_a_question_back_names_what_is_missing_and_writes_nothing(actions, passes):
     assert run(task([], {"f": ""}, missing="name"), *actions).success == passes
+
+
+@pytest.mark.parametrize(
+    ("row", "actions", "why"),
+    [
+        (MOVE, ["cp('f', 'd')"], "The state differs from the reference's: f should not be there."),
+        (MOVE, ["rm('f')"], "The state differs from the reference's: d/f is missing."),
+        (MOVE, [], "The state differs from the reference's: f should not be there, and one more place differs."),
+        (
+            task(["echo('y', 'f')"], {"f": "x"}),
+            [],
+            "The state differs from the reference's: f is 'x' and should be 'y'.",
+        ),
+        (task(["cd('d')"], {"d/": None}), [], "The agent is not where the user asked it to go."),
+        (task(["ls()"]), ["pwd()"], "No call showed the result of ls(a=False), which the turn needs."),
+        (
+            task(["cat('f')"], {"f": "x"}, must_read=["cat('f')"]),
+            ["cat('f')"],
+            """The reply does not state just the result of cat(file_name='f'), which is {"file_content": "x"}.""",
+        ),
+        (MOVE, ["mv('f', 'd')", *["ls()"] * 19], "A limit on steps or tokens cut the turn off before the reply."),
+        (task([], goal=lambda state: state.root), [], "The state does not meet the turn's goal."),
+        (MOVE, ["mv('f', 'd')"], None),
+    ],
+)
+def test_a_failed_turn_says_why(row, actions, why):
+    assert run(row, *actions).steps[-1].get("why") == why
 
 
 def test_a_goal_function_can_stand_in_for_a_reference():

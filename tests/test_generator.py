@@ -11,6 +11,7 @@ from toolgym.envs.filesystem import FilesystemEnv
 from toolgym.envs.filesystem.generator import LEVELS, GeneratedTasks
 from toolgym.envs.filesystem.goals import GOALS
 from toolgym.envs.filesystem.scene import vocabulary
+from toolgym.envs.tasks import fingerprint
 from toolgym.rewards import PRESETS
 
 
@@ -56,6 +57,19 @@ def test_easy_tasks_have_one_turn_of_two_to_four_calls_whose_order_matters():
 
 def test_the_easy_test_tasks_are_those_of_the_published_figures():
     assert GeneratedTasks("test", "easy").fingerprint() == "1ed67c806466bb68"
+
+
+@pytest.mark.parametrize(
+    ("level", "released"),
+    [
+        ("easy", "6fadf483ea4630ba"),
+        ("medium", "4f5b8baad5f4a965"),
+        ("hard", "9b6725797946b760"),
+        ("mixed", "7e08c9d8428a1a02"),
+    ],
+)
+def test_generated_tasks_are_those_that_stored_runs_resume_with(level, released):
+    assert fingerprint(first("test", level, 100)) == released
 
 
 def test_held_out_names_are_unseen():

@@ -53,6 +53,14 @@ def test_the_first_read_that_reveals_a_needed_name_is_necessary():
     assert bits(env, "t", "ls()", "rm('old.log')") == "01"
 
 
+def test_a_read_is_necessary_though_its_result_was_shortened():
+    env = filesystem(task(["cat('a')"], FILES, must_read=["cat('a')"]))
+    episode = play(env, "t", ["cat('z')", "cat('a')", "It says one."])
+    for call in episode.calls:
+        call["output"] = call["output"][:8]
+    assert label_by_rules(env, episode).necessity == [False, True]
+
+
 def test_a_call_that_only_a_later_turn_needs_is_necessary():
     turns = [
         {"user": "Make d.", "reference": ["mkdir('d')"]},

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ..changes import describe_difference
 from ..described import DescribedEnv, by_name
 from ..errors import InputError
-from ..grading import Expectation, order_works
+from ..grading import CUT_OFF, Expectation, order_works, verdict, written
 from ..replies import Reply
 from ..tasks import TaskSet
 from ..types import Action, Call, CallRecord, Info, Task, Turn
@@ -126,20 +127,25 @@ class BFCLEnv(DescribedEnv):
         """A turn that was cut off is judged as it stands, and one without reference calls always passes."""
         expected, ran = self._expectations[turn], [call for call in calls if call["error"] != "syntax"]
         self._results.update(call["output"] for call in ran)
-        passed = not expected.calls or (
-            bool(ran)
-            and self._has_state(expected.end)
-            and Counter(call["output"] for call in expected.calls) <= self._results
-        )
-        return {
-            "reference": [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls],
-            "state_ok": passed and self.task.setup["passable"],
-            "order_ok": order_works(self, expected, calls),
-        }
+        reference = [{"name": call["name"], "arguments": call["arguments"]} for call in expected.calls]
+        why = self._fault(expected, ran)
+        facts = {"reference": reference, "order_ok": order_works(self, expected, calls)}
+        return facts | verdict(CUT_OFF if why and reply is None else why)
 
-    def _has_state(self, goal: Snapshot) -> bool:
-        found = self.state.public
-        return all(found[api].get(name) == value for api, own in goal.public.items() for name, value in own.items())
+    def _fault(self, expected: Expectation, ran: Sequence[CallRecord]) -> str | None:
+        if not self.task.setup["passable"]:
+            return "BFCL gives this task another number of references than of turns, so nothing passes it."
+        if not expected.calls:
+            return None
+        if not ran:
+            return "The turn needs a call, and none was made."
+        wanted, state = expected.end.public, self.state.public
+        found = {api: {name: state[api].get(name) for name in attributes} for api, attributes in wanted.items()}
+        if found != wanted:
+            return describe_difference(found, wanted)
+        unseen = Counter(call["output"] for call in expected.calls) - self._results
+        absent = next((call for call in expected.calls if call["output"] in unseen), None)
+        return absent and f"No call gave the result of {written(absent)}, which the turn needs."
 
     def necessary_calls(self, steps: Sequence[Info]) -> list[bool]:
         self._offer(self._described)

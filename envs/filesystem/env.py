@@ -1,11 +1,14 @@
 """The filesystem tools as an environment, with generated, hand-written or BFCL tasks."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..base import ToolEnv
 from ..rows import Row
 from ..tasks import TaskSet
-from ..types import Task
+from ..types import CallRecord, Info, Task, Turn
+from .answers import with_answers
 from .bfcl import convert_rows
 from .generator import GeneratedTasks
 from .tools import Filesystem
@@ -23,3 +26,29 @@ class FilesystemEnv(Filesystem, ToolEnv):
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
         return super().parse_rows(convert_rows(rows))
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._expectations = list(map(with_answers, self._expectations))
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        facts = super().judge(turn, calls, reply)
+        # What the agent saw in this turn, it need not read again to answer a later one.
+        self._expectations = [
+            replace(expected, answers={index: answer.after(calls) for index, answer in expected.answers.items()})
+            if number > turn
+            else expected
+            for number, expected in enumerate(self._expectations)
+        ]
+        return facts
+
+    def closing_reply(self, turn: Turn) -> str:
+        # Two turns of a task may be equal, and yet have other results.
+        equal = [expected for expected in self._expectations if expected.turn == turn]
+        expected = max(equal, key=lambda expected: expected.turn is turn, default=None)
+        if expected is None or not expected.answers:
+            return super().closing_reply(turn)
+        text = "\n".join(answer.statement.text for answer in expected.answers.values())
+        # A file's text may look like a call. Only its words are graded, so the brackets can go.
+        is_plain = self.call_format.parse(self.call_format.say(text)).text == text.strip()
+        return text if is_plain else re.sub(r"[][<>{}()]", " ", text)

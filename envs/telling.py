@@ -1,0 +1,193 @@
+"""Whether a reply tells the user a result. The user sees no tool's output, so only the reply can."""
+
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_SPARE_CHARS = 20_000  # A reply that is longer than its results by more than this tells none of them.
+
+
+@dataclass(frozen=True)
+class Statement(ABC):
+    """A result that a reply must hold."""
+
+    text: str  # How the reference says it.
+
+    @abstractmethod
+    def is_in(self, reply: str, request: str, others: Sequence["Statement"]) -> bool:
+        """`others` are the turn's other results, which the reply may hold too."""
+
+
+def told(statements: Sequence[Statement], reply: str, request: str) -> list[bool]:
+    if len(reply) > MAX_SPARE_CHARS + sum(len(statement.text) for statement in statements):
+        return [False] * len(statements)
+    # A result that is pasted as JSON has its line breaks spelled out.
+    replies = dict.fromkeys([reply, reply.replace("\\n", "\n")])
+    return [
+        any(statement.is_in(text, request, [*statements[:index], *statements[index + 1 :]]) for text in replies)
+        for index, statement in enumerate(statements)
+    ]
+
+
+def _words(text: str) -> str:
+    """Only the words, so that quotes, bullets and Markdown make no difference. A file's name is one word."""
+    return " ".join(re.findall(r"(?:(?<![\w.])\.)?\w+(?:\.\w+)*", text.casefold()))
+
+
+def _any_of(phrases: Collection[str]) -> re.Pattern[str]:
+    choices = "|".join(map(re.escape, sorted(filter(None, phrases), key=len, reverse=True)))
+    return re.compile(rf"(?<!\S)(?:{choices or '(?!)'})(?!\S)")
+
+
+@dataclass(frozen=True)
+class Lines(Statement):
+    """Lines or names that must all be there. `decoys` are those that a reply which lists everything would hold too."""
+
+    lines: Sequence[str]
+    decoys: Sequence[str] = ()
+    in_order: bool = True
+    decoy_repeats: int = 0  # How often a decoy may be mentioned.
+
+    def is_in(self, reply: str, request: str, others: Sequence[Statement]) -> bool:
+        wanted = list(filter(None, map(_words, self.lines)))
+        text = "\n".join(map(_words, reply.splitlines()))
+        found = _any_of(wanted).findall(text)
+        if self.in_order:
+            has_all = "\n".join(["", *wanted, ""]) in "\n".join(["", *found, ""])
+        else:
+            has_all = set(wanted) <= set(found)
+        allowed = [*wanted, *(_words(line) for other in others if isinstance(other, Lines) for line in other.lines)]
+        return bool(wanted) and has_all and not self._has_decoy(_any_of(allowed).sub("|", text), _words(request))
+
+    def _has_decoy(self, rest: str, request: str) -> bool:
+        words, whole_lines = set(rest.split()), rest.splitlines()
+        for decoy in set(map(_words, self.decoys)):
+            if decoy and words.issuperset(decoy.split()) and f" {decoy} " not in f" {request} ":
+                # A single plain word may belong to the sentence round the result.
+                count = whole_lines.count(decoy) if decoy.isalnum() else len(_any_of([decoy]).findall(rest))
+                if count > self.decoy_repeats:
+                    return True
+        return False
+
+
+@dataclass(frozen=True)
+class Location(Statement):
+    """An absolute path. The reply may also name the folders above it, and others that the request names."""
+
+    path: str
+
+    def is_in(self, reply: str, request: str, others: Sequence[Statement]) -> bool:
+        text = reply.replace(self.path, "/\0")  # The path may hold spaces.
+        paths = [path.rstrip("./") for path in re.findall(r"(?<![\w./])/[\w\0./-]+", text)]
+        named = set(_words(request).split()) - {_words(posixpath.basename(self.path))}
+        allowed = {other.path for other in others if isinstance(other, Location)}
+        rivals = [
+            path
+            for path in set(paths) - allowed - {"/\0"}
+            if not self.path.startswith(f"{path}/") and _words(posixpath.basename(path)) not in named
+        ]
+        is_hedged = len(set(paths)) > 1 and re.search(r"\bor (?:maybe |perhaps )?\W?/", text)
+        return "/\0" in paths and not rivals and not is_hedged
+
+
+_SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+    seventeen eighteen nineteen""".split()  # noqa: SIM905
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_NUMERALS = {word: value for value, word in enumerate(_SMALL)} | {w: 20 + 10 * i for i, w in enumerate(_TENS)}
+_UNITS = {"line": "lines", "word": "words", "character": "characters", "char": "characters", "size": "bytes"}
+_SCALES = {"byte": 1, "b": 1, "kb": 2**10, "kib": 2**10, "kilobyte": 2**10, "mb": 2**20, "mib": 2**20}
+_UNIT = rf"({'|'.join([*_UNITS, *_SCALES])})s?\b"
+_NUMERAL = re.compile(
+    rf"\b(?:({'|'.join(_TENS)})[ -](?=(?:{'|'.join(_SMALL[1:10])})\b))?({'|'.join(_NUMERALS)})\b"
+    rf"(?:(?= {_UNIT}| or )|(?<!one)(?=[.!,]?(?:\n|$)|\. ))"
+)
+# Not part of a name, such as notes12.txt or part-2.
+_NUMBER = re.compile(
+    r"(?<![\w.])(?<![a-z][-/])(\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(\.\d{1,9})?(?=[kmi]{0,2}b\b|(?!\.?\w))", re.ASCII
+)
+_NO_CLAIM_BEFORE = re.compile(
+    r"(?:\b(?:last|final|first|bottom|than|at least|at most|over|under|up to|line|step)|(?:\bnot|n't)(?: have)?) $"
+)
+_NO_CLAIM_AFTER = re.compile(r"(?: \w+)? (?:or (?:more|fewer|less)|at the (?:bottom|end))\b|\+")
+_NOT_A_NOUN = r"(?:or|and|to|in|is|for|as|if|but|i|it|of|on|at|total|altogether|according|maybe|perhaps|exactly)\b"
+_CONTEXT_CHARS = 80
+_OTHER = "other"
+
+
+class _Mention(NamedTuple):
+    value: float
+    precision: float  # Half of the last digit's place.
+    unit: str | None
+    scale: int
+
+
+def _mentions(text: str) -> Iterator[_Mention]:
+    """The numbers that a text states, each with the unit that the words round it give."""
+    text = re.sub(r"(?m)^[^\S\n]*\d+[.)] (?=\S)", "", re.sub(r"[*`\"]", "", text))
+    text = _NUMERAL.sub(lambda match: str(_NUMERALS.get(match[1], 0) + _NUMERALS[match[2]]), text)
+    text = re.sub(rf"\bno(?= {_UNIT})", "0", text)
+    for match in _NUMBER.finditer(text):
+        before = re.split(r"\n|[.!?] ", text[max(0, match.start() - _CONTEXT_CHARS) : match.start()])[-1]
+        after = text[match.end() : match.end() + _CONTEXT_CHARS]
+        if _NO_CLAIM_BEFORE.search(before) or _NO_CLAIM_AFTER.match(after):
+            continue
+        own_unit = re.match(rf"[ -]?(?:(?!{_NOT_A_NOUN})[a-z-]+ )??{_UNIT}(?!(?: count)?:)", after)
+        if own_unit:
+            word = own_unit[1]
+        elif re.match(rf" (?!{_NOT_A_NOUN}|{_UNIT})[a-z]", after):
+            word = _OTHER
+        else:
+            word = next(reversed(re.findall(rf"(?<![\w.]){_UNIT}(?!\.\w)", before)), "")
+        unit = "bytes" if word in _SCALES else _UNITS.get(word, word or None)
+        fraction = match[2] or "."
+        value = float(match[1].replace(",", "") + fraction)
+        yield _Mention(value, 0.5 * 10 ** (1 - len(fraction)), unit, _SCALES.get(word, 1))
+
+
+@dataclass(frozen=True)
+class Quantity(Statement):
+    """A number of lines, words, characters or bytes. The reply must state it, and no rival."""
+
+    value: int
+    unit: str
+    subject: str  # The name of what was measured.
+    quotable: Sequence[str] = ()  # The subject's lines, whose numbers are not the reply's.
+
+    def is_in(self, reply: str, request: str, others: Sequence[Statement]) -> bool:
+        quantities = [other for other in others if isinstance(other, Quantity)]
+        listings = [other.lines for other in others if isinstance(other, Lines)]
+        text = reply.casefold()
+        for quoted in [self.subject, *self.quotable, *(line for lines in listings for line in lines)]:
+            if re.search(r"\d", quoted) and re.search(r"[^\W\d]", quoted):
+                text = text.replace(quoted.casefold(), "_")
+        mentions = list(_mentions(text))
+        # A unit that is not known may be the right one in another language.
+        stated = [mention for mention in mentions if mention.unit in (self.unit, None)]
+        stated = stated or [mention for mention in mentions if mention.unit == _OTHER]
+        explained: set[float] = {other.value for other in quantities}
+        if not re.search(r"\d[^\d\n]{0,15}\bor\b[^\d\n]{0,12}\d", text):
+            explained |= {*map(len, listings), *(mention.value for mention in _mentions(request.casefold()))}
+        has_rival = any(not self._fits(mention) and mention.value not in explained for mention in stated)
+        # Any small size rounds to 0 MB.
+        is_stated = any(self._fits(mention) and (mention.value >= 1 or mention.scale == 1) for mention in stated)
+        return is_stated and not has_rival and not self._is_swapped(reply, stated, quantities)
+
+    def _fits(self, mention: _Mention) -> bool:
+        if mention.scale == 1:
+            return mention.value == self.value
+        return abs(mention.value - self.value / mention.scale) <= mention.precision
+
+    def _is_swapped(self, reply: str, stated: Sequence[_Mention], quantities: Sequence["Quantity"]) -> bool:
+        """Whether two counts come in another order than the names of their files."""
+        names, values = _words(reply).split(), [mention.value for mention in stated]
+        for other in quantities:
+            subjects = [_words(quantity.subject) for quantity in (self, other)]
+            is_comparable = other.unit == self.unit and other.value != self.value and len(set(subjects)) == 2
+            if is_comparable and set(subjects) <= set(names) and {self.value, other.value} <= set(values):
+                is_named_first = names.index(subjects[0]) < names.index(subjects[1])
+                if is_named_first != (values.index(self.value) < values.index(other.value)):
+                    return True
+        return False
