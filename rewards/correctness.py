@@ -17,7 +17,7 @@ def by_effect(turn: UserTurn, *, forgive_detours: bool) -> float | None:
     if (needed := turn.needed) is None:
         return None
     achieved = turn.achieved
-    spare = len(turn.without_detours(achieved) if forgive_detours else turn.calls) - len(achieved)
+    spare = len(turn.counted(forgive_detours=forgive_detours)) - len(achieved)
     return sum(map(len, achieved.values())) / (needed + spare) if needed else float(not spare)
 
 

@@ -55,6 +55,12 @@ class UserTurn:
         free = set(detours[: max(self.needed or 0, len(self.reference or ())) + 2])
         return [index for index in range(len(calls)) if index not in free]
 
+    def counted(self, *, forgive_detours: bool) -> list[int]:
+        """The positions of the calls that achieved something, and of those that are charged for achieving nothing."""
+        contributed = set(self.end.get("contributed", ()))
+        positions = self.without_detours({*self.achieved, *contributed}) if forgive_detours else range(len(self.calls))
+        return [position for position in positions if position not in contributed]
+
 
 def user_turns(steps: Sequence[Info]) -> list[UserTurn]:
     return [UserTurn(list(own)) for _, own in itertools.groupby(steps, lambda step: step["user_turn"])]
