@@ -383,7 +383,7 @@ def test_the_header_agrees_with_the_summary_of_a_suite(view, server, tmp_path):
         return "{:.1%} to {:.1%}".format(*part["success_interval"])
 
     expect(page.locator("#status")).to_have_text("Finished · 56 episodes")
-    expect(page.locator("#figures")).to_contain_text("Overall, qa37.0%")
+    expect(page.locator("#figures")).to_contain_text("Overall, qa37.0%Overall, exact_match_published37.0%")
     expect(page.locator("#figures")).to_contain_text(f"25.0%14 of 56 episodes, 28 tasks95% interval {bounds(figures)}")
     sets = [f"{name}{part['success']:.1%}{bounds(part)}" for name, part in figures["sets"].items()]
     expect(page.locator("#sets tr:has(td)")).to_contain_text(sets)

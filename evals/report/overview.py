@@ -49,6 +49,8 @@ def overview(folder: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> di
     about = (config.get("suite") or config["env"]["id"], config.get("model"), config.get("algo", {}).get("name"))
     tests = {phase: [row for row in rows if row.phase == phase] for phase in _TESTS}
     tests = {phase: members for phase, members in tests.items() if members}
+    # A suite that was not run whole has no overall figure, and the page says so.
+    overall = summary.get("overall") or ({config["suite"]: None} if config.get("suite") else {})
     return {
         "name": folder.resolve().name,
         "about": [*filter(None, about), f"{config['reward']['name']} reward"],
@@ -56,8 +58,7 @@ def overview(folder: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> di
         "is_training": bool(tests.keys() - {"eval"}),
         "tests": [_success(_TESTS[phase], members) for phase, members in tests.items()],
         "sets": _sets(config, summary, list(tests.values())[-1]) if tests else [],
-        # A suite that was not run whole has no overall figure, and the page says so.
-        "overall": summary.get("overall") or ({config["suite"]: None} if config.get("suite") else {}),
+        "overall": overall | summary.get("overall_published", {}),
         "metrics": own_metrics(summary),
         "curves": _curves(logged),
     }
