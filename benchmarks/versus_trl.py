@@ -63,7 +63,12 @@ def warmed(options: argparse.Namespace, env: str, own_template: bool) -> Path:
 def ours(options: argparse.Namespace, env: str, model: Path, run: Path) -> Figures:
     """As in TRL, every group is trained on, in one optimiser step."""
     batch = [f"algo.{name}={options.tasks}" for name in ("tasks_per_step", "groups_per_update")]
-    batch += [f"algo.group_size={options.group}", "algo.skip_flat_groups=false", "algo.contested_only=false"]
+    batch += [
+        f"algo.group_size={options.group}",
+        "algo.skip_flat_groups=false",
+        "algo.imitation=0",
+        "algo.estimator=grpo",
+    ]
     step = ["steps=1", "warmup.episodes=0", "algo.temperature=1", "algo.log_useful_calls=false", *options.train]
     memory = measured(
         [*TRAIN, *LIMITS, *batch, *step, f"env={env}", f"model={model}", f"out={run}"], run.with_suffix(".log")

@@ -35,25 +35,28 @@ class Experiment:
 
 # No group is dropped, so a denser reward gets no more optimiser steps. The KL term is left out to save its pass.
 _SHARED = (
-    "algo.group_size=4 algo.groups_per_update=3 algo.contested_only=false algo.skip_flat_groups=false "
+    "algo.group_size=4 algo.groups_per_update=3 algo.imitation=0 algo.skip_flat_groups=false "
     "algo.kl=0 algo.log_useful_calls=false"
 )
+# The paper's reward: calls are matched by their text, and nothing is paid for progress.
+_PROCEDURAL = "reward=procedural reward.match_by_effect=false reward.weights.progress=0"
+_PAPER = f"{_PROCEDURAL} reward.weights.state=1"
 EXPERIMENTS = {
     "filesystem": Experiment(
         env="env=filesystem env.level=easy sampling.max_new_tokens=64",
         warmup="env=filesystem env.level=easy warmup.episodes=128",
-        budget=f"algo.tasks_per_step=12 {_SHARED}",
+        budget=f"algo.tasks_per_step=12 algo.temperature=0.8 {_SHARED}",
         rate=3e-5,
         arms={
             "correctness": Arm("reward=correctness"),
-            "procedural": Arm("reward=procedural"),
+            "procedural": Arm(_PAPER),
             "outcome": Arm("reward=outcome", (0,)),
-            "no-error": Arm("reward=procedural reward.weights.error=0", (0,)),
+            "no-error": Arm(f"{_PAPER} reward.weights.error=0", (0,)),
             # With one user turn, the outcome is the state term under another name.
             "no-order-and-state": Arm(
-                "reward=procedural reward.weights.order=0 reward.weights.state=0 reward.weights.outcome=0", (0,)
+                f"{_PROCEDURAL} reward.weights.order=0 reward.weights.state=0 reward.weights.outcome=0", (0,)
             ),
-            "plain-ndcg": Arm("reward=procedural reward.forgive_detours=false reward.any_working_order=false", (0,)),
+            "plain-ndcg": Arm(f"{_PAPER} reward.forgive_detours=false reward.any_working_order=false", (0,)),
         },
         further_tests={"challenge": "env=filesystem env.level=easy env.split=challenge sampling.max_new_tokens=64"},
     ),
