@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
@@ -15,6 +15,7 @@ from ..envs.actions import content_text, reasoning_text
 from ..envs.errors import BackendError
 from . import api_errors
 from .api_errors import Rejected, TooLong
+from .threads import DaemonPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -156,13 +157,13 @@ class Endpoint:
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
         """Each item's index and result, as they finish. No more than `concurrency` are under way."""
-        threads = ThreadPoolExecutor(self._concurrency)
+        threads = DaemonPool(self._concurrency)
         try:
             futures = {threads.submit(work, item): index for index, item in enumerate(items)}
             for future in as_completed(futures):
                 yield futures[future], future.result()
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            threads.abandon()
 
     def _redacted(self, text: str) -> str:
         # A short key is a placeholder such as "test", which a reply may well contain.

@@ -3,7 +3,7 @@
 import bisect
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from ..envs import Episode, InputError, ToolEnv
 from .chat import Chat
 from .sampler import Completion, Request, Sampler
+from .threads import DaemonPool
 from .trace import Job, OnFinish, Rollout
 
 # Tools that answer within this many seconds are waited for, which makes the sampler's batches repeatable.
@@ -47,7 +48,7 @@ class Agent:
         temperature: float,
         on_finish: OnFinish = lambda index, rollout: None,
     ) -> list[Rollout]:
-        """One rollout for each job, in order. An environment that raises fails its own episode and no other."""
+        """One rollout for each job, in order. A back end that fails spoils its own episode and no other."""
         rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
         idle: list[ToolEnv] = []
 
@@ -131,7 +132,7 @@ def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> 
     sampling: set[int] = set()
     acting: dict[Future[Any], int] = {}
     grace = _GRACE
-    threads = ThreadPoolExecutor(concurrency)
+    threads = DaemonPool(concurrency)
 
     def resume(index: int, answer: Any = None, error: BaseException | None = None) -> None:
         try:
@@ -162,6 +163,6 @@ def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> 
                 sampling.remove(completion.episode)
                 resume(completion.episode, completion)
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        threads.abandon()
         for index in (*sampling, *acting.values()):
             sampler.release(index)

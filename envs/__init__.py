@@ -1,7 +1,7 @@
 """Environments speak chat messages and report facts. They know no tokens and no torch."""
 
 from .base import ToolEnv
-from .errors import InputError, ToolError
+from .errors import BackendError, InputError, ToolError
 from .formats import get_format
 from .question_env import QuestionEnv
 from .replies import CallFormat
@@ -12,6 +12,7 @@ from .types import Action, Call, CallRecord, Episode, Info, Message, Schema, Tas
 
 __all__ = [
     "Action",
+    "BackendError",
     "Call",
     "CallFormat",
     "CallRecord",

@@ -11,7 +11,7 @@ import gymnasium
 
 from .actions import read_action
 from .changes import describe_changes
-from .errors import InputError, unknown
+from .errors import InputError, NoLevels, unknown
 from .formats import get_format
 from .grading import Expectation, check_task, judge_turn, replay_references
 from .necessity import necessary_calls
@@ -27,6 +27,7 @@ from .types import Action, Call, CallRecord, Info, Listing, Message, StopReason,
 from .world import World
 
 StepResult = tuple[list[Message], float, bool, bool, Info]
+_NO_LEVELS = "A level chooses among generated tasks, and has no effect on those of a file. Leave it out."
 
 
 class ToolEnv(World, gymnasium.Env[list[Message], Action]):
@@ -34,17 +35,16 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
 
     Args:
         tasks: A file, a Hugging Face data set or a list of rows. Without it, the environment's own tasks.
-        split: Which part of the tasks to use. A file is used whole without it.
-        level: The difficulty of generated tasks. Those of a file have none.
+        split: Which part of the tasks to use. A file is used whole without it, or with `all`.
+        level: The difficulty of generated tasks. Those of a file have none, and refuse it.
         call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `toolrl`, `search_r1`
             or `torl`.
         system_prompt: Replaces the environment's own. An empty one leaves the system message out.
         max_steps: Steps per episode. Without it the task's own limit, or else `steps_per_turn` for each turn.
+        tool_timeout: Seconds for each call, in place of the class's limit.
     """
 
     system_prompt = "Use the tools to do what the user asks, then reply without a call."
-    # Set it if no tool ever waits. Rollouts then step the environment without threads, and repeat to the last bit.
-    instant = False
     steps_per_turn = 20
     # How the running task's tools are shown to a model whose template leaves them out.
     tool_listing: Listing = "brief"
@@ -73,9 +73,14 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         system_prompt: str | None = None,
         max_steps: int | None = None,
         render_mode: None = None,
+        tool_timeout: float | None = None,
     ) -> None:
         if max_steps is not None and max_steps < 1:
             raise InputError(f"max_steps must be at least 1, not {max_steps}.")
+        if level is not None and not isinstance(tasks, TaskSet | None):
+            raise NoLevels(_NO_LEVELS)
+        if tool_timeout is not None:
+            self._set_tool_timeout(tool_timeout)
         self.observation_space = MessagesSpace()
         self.action_space = ActionSpace()
         self.call_format = get_format(call_format)
@@ -94,9 +99,21 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         self._running = False
         self._shorten: Callable[[str], str] = str
 
+    def _set_tool_timeout(self, seconds: float) -> None:
+        if type(seconds) not in (int, float) or not 0 < seconds <= 1e6:
+            raise InputError(f"tool_timeout must be a number of seconds, above 0 and up to a million, not {seconds!r}.")
+        self.tool_timeout = seconds
+        owner: type = type(self)
+        if not any(map(self._time_limit, tools_of(owner))):
+            raise InputError(
+                f"tool_timeout has no effect: the tools of {owner.__name__} are instant or limit themselves."
+            )
+
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
         if not self.task_file:
             raise InputError(f"{type(self).__name__} has no tasks of its own: pass tasks=, or set its task_file.")
+        if level is not None:
+            raise NoLevels(_NO_LEVELS)
         return self._load(self.task_file, split)
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
@@ -176,7 +193,8 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         whole = TaskList(tasks, self.share(tasks))
         loaded = whole if split is None else whole.split(split)
         if not loaded:
-            raise InputError(f"{len(tasks)} tasks leave none for the split {split!r}." if tasks else "No usable tasks.")
+            too_few = f"{len(tasks)} tasks leave none for the split {split!r}. Equal requests count as one."
+            raise InputError(too_few if tasks else "No usable tasks.")
         return loaded
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[list[Message], Info]:
@@ -187,7 +205,8 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         task_id = options["task_id"] if options else self.tasks.ids[self.np_random.integers(len(self.tasks))]
         self.task = self.tasks[str(task_id)]
         self.enter(self.task)
-        self.prepare()
+        with self._replaying_references():
+            self.prepare()
         self._step_limit = self.max_steps or self.task.max_steps or self.steps_per_turn * len(self.task.turns)
         self._step_count = self._turn_steps = 0
         self._verdicts: list[bool] = []

@@ -11,12 +11,19 @@ class InputError(ValueError):
     """An option or a file is wrong. Commands print the message without a traceback."""
 
 
+class NoLevels(InputError):
+    """A level was asked of tasks that have none."""
+
+
 class Changed(InputError):
     """A folder cannot be continued, because it began with other options or data."""
 
 
 class BackendError(RuntimeError):
-    """A retriever, a sandbox or a grader failed. The model is never scored for it."""
+    """A back end failed, such as a server, a sandbox or a grader. The episode is counted, and never scored.
+
+    A tool raises it for a fault that the model's call did not cause. Any other exception is the model's to read.
+    """
 
 
 class RunError(RuntimeError):

@@ -17,7 +17,14 @@ from .base import ToolEnv
 from .errors import InputError, unknown
 from .tasks import fingerprint
 
-OWN_NAMES = ("filesystem", "search", "python", "toolcall", "bfcl", "mix")
+OWN_IDS = {
+    "ToolFilesystem-v0": "filesystem",
+    "ToolSearch-v0": "search",
+    "ToolPython-v0": "python",
+    "ToolCall-v0": "toolcall",
+    "ToolBFCL-v0": "bfcl",
+}
+OWN_NAMES = (*OWN_IDS.values(), "mix")
 
 
 @functools.cache
@@ -27,6 +34,16 @@ def installed(group: str) -> dict[str, list[str]]:
     for entry in entry_points(group=f"toolgym.{group}"):
         found.setdefault(entry.name, []).append(entry.value)
     return found
+
+
+def canonical_id(name: str) -> str:
+    """The id of one of our environments, however it is named. Any other name stays as it is."""
+    for env_id in OWN_IDS:
+        module, _, owner = str(gymnasium.spec(env_id).entry_point).partition(":")
+        registered = rf"(toolgym[\w.]*:)?{env_id.removesuffix('-v0')}(-v0)?"
+        if re.fullmatch(rf"{registered}|{re.escape(module)}(\.env)?([:.]{owner})?", name):
+            return env_id
+    return name
 
 
 def anchored(path: str) -> str:

@@ -6,8 +6,9 @@ import hashlib
 import itertools
 import json
 import random
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -18,6 +19,8 @@ from .rows import fields_of
 from .types import Call, Task, Turn
 
 T = TypeVar("T")
+# With fewer distinct tasks, chance could leave a split empty or twice its size.
+_ENOUGH_FOR_CHANCE = 50
 
 
 class TaskSet(ABC):
@@ -74,7 +77,16 @@ def content_of(task: Task) -> str:
     return repr(([turn.user for turn in task.turns], "answers" in task.setup or _sorted(task.setup)))
 
 
+def content_key(task: Task) -> str:
+    """A hash of `content_of` that ignores case and spacing, and is the same in every process."""
+    turns = tuple(Turn(" ".join(turn.user.split())) for turn in task.turns)
+    content = re.sub(r" at 0x[0-9a-fA-F]+>", ">", content_of(dataclasses.replace(task, turns=turns)))
+    return hashlib.sha256(content.casefold().encode()).hexdigest()[:16]
+
+
 def _sorted(value: Any) -> Any:
+    if isinstance(value, Set):
+        return sorted(map(repr, value))
     if isinstance(value, Mapping):
         return sorted(((repr(key), _sorted(item)) for key, item in value.items()), key=lambda pair: pair[0])
     return list(map(_sorted, value)) if isinstance(value, list | tuple) else value
@@ -122,15 +134,32 @@ class TaskList(TaskSet):
             raise InputError(f"No task has the id {task_id!r}.")
         return self._tasks[task_id]
 
-    def split(self, name: str) -> "TaskList":
-        """A fifth for `test`, a tenth for `validation` and the rest for `train`, whatever the rows' order."""
-        ranked = sorted(self.ids, key=lambda task_id: hashlib.sha256(task_id.encode()).digest())
-        test = max(1, len(self) // 5) if len(self) > 1 else 0
-        held_out = test + len(self) // 10
-        parts = {"train": ranked[held_out:], "validation": ranked[test:held_out], "test": ranked[:test]}
+    def split(self, name: str, *, by_id: bool = False) -> "TaskList":
+        """About a fifth for `test`, a tenth for `validation` and the rest for `train`, whatever the rows' order.
+
+        A task's content decides its side, so equal tasks share one, and editing the file moves no other task. In a
+        short file the shares are exact, and an edit can move a task into or out of `validation`.
+
+        Args:
+            by_id: Rank the tasks by their ids in place of their content, as older runs did.
+        """
+        keys = {i: hashlib.sha256(i.encode()).hexdigest() for i in self.ids} if by_id else self.content_keys
+        ranked = sorted(set(keys.values()))
+        if by_id or len(ranked) < _ENOUGH_FOR_CHANCE:
+            test = max(1, len(ranked) // 5) if len(ranked) > 1 else 0
+            held_out = test + len(ranked) // 10
+        else:
+            test, held_out = (sum(float.fromhex(f"0.{key}") < share for key in ranked) for share in (0.2, 0.3))
+        parts = {"train": ranked[held_out:], "validation": ranked[test:held_out], "test": ranked[:test], "all": ranked}
         if name not in parts:
             raise unknown("split of a task file", name, parts)
-        return self.only(parts[name])
+        chosen = set(parts[name])
+        return self.only(task_id for task_id, key in keys.items() if key in chosen)
+
+    @functools.cached_property
+    def content_keys(self) -> dict[str, str]:
+        """Each task's `content_key`, by its id."""
+        return {task.id: content_key(task) for task in self}
 
     def only(self, task_ids: Iterable[str]) -> "TaskList":
         chosen = set(task_ids)

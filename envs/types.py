@@ -6,7 +6,7 @@ An episode is all the user turns of a task.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Message = dict[str, Any]
 Schema = dict[str, Any]
@@ -37,6 +37,7 @@ class CallRecord(TypedDict):
     output: str
     changed_state: bool
     error: ErrorKind | None
+    exception: NotRequired[str]  # What the tool raised, if that was no `ToolError`. A timeout is a `TimeoutError`.
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import copy
 import json
-from collections.abc import Hashable, Iterator
+import traceback
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from .errors import InputError, ToolError, unknown
-from .tools import BadCall, Tool, tools_of
+from .errors import BackendError, InputError, ToolError, unknown
+from .time_limit import Overdue, call_method
+from .tools import BadCall, Tool, is_tool, tools_of
 from .types import Call, CallRecord, Task
 
 
@@ -18,6 +21,11 @@ class World:
 
     state: Any = None
     offered: dict[str, Tool]
+    tool_timeout: float | None = 60.0  # Seconds for each call. None is no limit.
+    # Set it if no tool ever waits. Calls then need neither a time limit nor threads, and rollouts repeat exactly.
+    instant = False
+    _blames_model = True
+    _overdue_calls: tuple[tuple[str, dict[str, Any]], ...] = ()
 
     def initial_state(self, task: Task) -> Any:
         """A fresh state for the task. Raise `InputError` if its `setup` is wrong."""
@@ -56,6 +64,7 @@ class World:
         for name in set(task.tools or ()) - tools.keys():
             raise unknown("tool", name, tools)
         self.offered = {name: tool for name, tool in tools.items() if task.tools is None or name in task.tools}
+        self._entered, self._overdue_calls = task, ()
         self.state = self.initial_state(task)
 
     @contextmanager
@@ -79,13 +88,21 @@ class World:
             raise BadCall("name", f"No tool is named {call.name[:80]!r}. Tools: {', '.join(self.offered)}")
         return self.offered[call.name].validate(call)
 
+    @contextmanager
+    def _replaying_references(self) -> Iterator[None]:
+        """The calls in this block are not the model's, so what a tool raises is passed on."""
+        self._blames_model = False
+        try:
+            yield
+        finally:
+            self._blames_model = True
+
     def run_call(self, call: Call) -> CallRecord:
-        """Run one call. One that fails changes nothing. A tool's own bug is raised, and not blamed on the model."""
+        """Run one call. One that fails changes nothing. Only a fault of a back end is raised."""
         record = CallRecord(name=call.name, arguments=self.bind(call), output="", changed_state=False, error=None)
         before = self.snapshot()
         try:
-            arguments = self._validated(call)
-            result = getattr(self, call.name)(**arguments)
+            result = self._call_tool(record, self._validated(call))
         except (BadCall, ToolError) as error:
             self.restore(before)
             record["error"] = error.kind if isinstance(error, BadCall) else "execution"
@@ -96,3 +113,47 @@ class World:
             result = json.dumps(result, ensure_ascii=False, default=to_jsonable_python)
         record["output"] = result
         return record
+
+    def _call_tool(self, record: CallRecord, arguments: dict[str, Any]) -> Any:
+        """The tool's result. Whatever is the model's to read becomes a `ToolError`."""
+        name, limit = record["name"], self._time_limit(record["name"])
+        try:
+            if limit is None:
+                return getattr(self, name)(**arguments)
+            # A model that repeats itself would otherwise wait out the limit at every step.
+            if (name, record["arguments"]) in self._overdue_calls:
+                raise Overdue
+            return call_method(self, name, arguments, limit)
+        except (BadCall, ToolError, BackendError, InputError):
+            raise
+        except Overdue as overdue:
+            problem = f"{name} did not finish within {limit:g} s, and was stopped."
+            if self._is_infrastructure(overdue.frames):
+                raise BackendError(f"The tool {problem}") from None
+            self._overdue_calls += ((name, copy.deepcopy(record["arguments"])),)
+            # The call may still hold the old state, and a `restore` may work in place.
+            vars(self).pop("state", None)
+            self.state = self.initial_state(self._entered)
+            record["exception"] = f"TimeoutError: {problem}"
+        except (Exception, SystemExit) as error:  # An argument parser exits when it is given a bad value.
+            if self._is_infrastructure(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise
+            record["exception"] = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise ToolError(record["exception"])
+
+    def _time_limit(self, tool: str) -> float | None:
+        """toolgym's own tools have limits of their own, which tell a slow call from a slow back end."""
+        return None if self.instant or _is_built_in(getattr(type(self), tool, None)) else self.tool_timeout
+
+    def _is_infrastructure(self, frames: Iterable[FrameType]) -> bool:
+        """Whether a call that broke off in these frames is no fault of the model.
+
+        toolgym's own tools raise `ToolError` for all that a model can do wrong.
+        """
+        tools = (value for base in type(self).__mro__ for value in vars(base).values() if is_tool(value))
+        built_in = {tool.__code__ for tool in tools if _is_built_in(tool)}
+        return not self._blames_model or any(frame.f_code in built_in for frame in frames)
+
+
+def _is_built_in(tool: object) -> bool:
+    return str(getattr(tool, "__module__", "")).startswith(f"{__package__}.")

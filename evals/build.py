@@ -1,27 +1,39 @@
 """From options to environments and rewards. Nothing here loads a model, so bad input is refused quickly."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import gymnasium
 
 from ..envs import Info, InputError, TaskSet, ToolEnv, play_reference, plugins
-from ..envs.errors import unknown
+from ..envs.errors import NoLevels, unknown
 from ..envs.mixture import MixedEnv, MixedTasks
+from ..envs.source_code import code_hash
+from ..envs.tasks import TaskList
 from ..rewards import PRESETS, Reward, Term
 from ..rewards.reward import RULE_SWITCHES
-from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig
+from .config import EnvConfig, EnvOptions, PartConfig, RewardConfig, RunConfig, SamplingConfig
 
 logger = logging.getLogger(__name__)
 
-_KEYWORDS = [option.name for option in fields(EnvOptions) if option.name not in ("id", "options")]
+_KEYWORDS = [option.name for option in fields(EnvOptions) if option.name not in ("id", "options", "split_by")]
 # What the parts of a mix take from it, unless they have their own.
-_INHERITED = ("split", "level", "call_format", "system_prompt", "max_steps")
+_INHERITED = ("split", "split_by", "level", "call_format", "system_prompt", "max_steps")
 
 
 def make_env(config: EnvOptions, **changes: Any) -> ToolEnv:
+    try:
+        return _make(config, changes)
+    except NoLevels:
+        if "level" in config.options:
+            raise
+        # The options hold a level beside a file too: the default one, or that of a mix's other parts.
+        return _make(config, changes | {"level": None})
+
+
+def _make(config: EnvOptions, changes: dict[str, Any]) -> ToolEnv:
     keywords: dict[str, Any] = {name: getattr(config, name) for name in _KEYWORDS}
     keywords |= {"columns": config.columns or None} | config.options | changes
     spec = plugins.env_spec(config.id)
@@ -35,15 +47,39 @@ def make_env(config: EnvOptions, **changes: Any) -> ToolEnv:
 
 
 def load_tasks(config: EnvOptions, **changes: Any) -> TaskSet:
+    split, file = changes.get("split", config.split), changes.get("tasks", config.tasks)
+    if split and config.split_by == "id" and (file or has_task_file(config)):
+        whole = load_tasks(config, **changes | {"split": None})
+        assert isinstance(whole, TaskList)
+        if not (part := whole.split(split, by_id=True)):
+            raise InputError(f"{len(whole)} tasks leave none for the split {split!r}.")
+        return part
     env = make_env(config, **changes)
     env.close()
     return env.tasks
 
 
 def has_task_file(config: EnvOptions) -> bool:
-    with make_env(config) as env:
+    with make_env(config, split=None) as env:
         file = env.task_file
     return bool(file)
+
+
+def has_levels(config: EnvOptions) -> bool:
+    if config.is_bfcl:
+        return False
+    try:
+        _make(config, {}).close()
+    except NoLevels:
+        return False
+    return True
+
+
+def settle_episode_limit(config: RunConfig, given: Collection[str]) -> None:
+    """The schemas of a BFCL task alone can take 7,000 tokens. `given` names the options on the command line."""
+    is_default = config.sampling.max_episode_tokens == SamplingConfig.max_episode_tokens
+    if config.env.id == "ToolBFCL-v0" and is_default and "sampling.max_episode_tokens" not in given:
+        config.sampling.max_episode_tokens = 32_768
 
 
 @dataclass(frozen=True)
@@ -67,6 +103,14 @@ class Suite:
 
     def hashes(self) -> dict[str, str]:
         return {"tasks_hash": self.tasks.fingerprint(), **self.probe()}
+
+    def code_hashes(self) -> dict[str, str]:
+        """Empty unless the environment is the user's own."""
+        definitions: list[object] = []
+        for part in self.parts.values() or [self]:
+            with part.make_env() as env:
+                definitions += [*type(env).__mro__, getattr(plugins.env_spec(part.config.id), "entry_point", None)]
+        return {"environment_code_hash": found} if (found := code_hash(definitions)) else {}
 
 
 def parts_of(config: EnvConfig) -> dict[str, PartConfig]:

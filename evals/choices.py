@@ -46,6 +46,8 @@ def with_plugins(arguments: list[str]) -> list[str]:
 
 def _stored(group: str, value: str) -> str:
     """The name under which Hydra now knows the choice."""
+    if group == "env":
+        value = plugins.OWN_IDS.get(plugins.canonical_id(value), value)
     is_path = not re.fullmatch(r"[\w-]+", value, re.ASCII)
     name = re.sub(r"\W", "_", value, flags=re.ASCII) if is_path else value
     if value.removesuffix(".yaml") in (plugins.OWN_NAMES if group == "env" else PRESETS):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from hydra.core.config_store import ConfigStore
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ..envs.plugins import canonical_id
 from ..rewards import PRESETS, Reward
 from ..rewards.reward import RULE_SWITCHES
 
@@ -34,15 +35,21 @@ class EnvOptions(Options):
     version: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # Further keywords for the environment.
+    split_by: Annotated[str, Field(pattern="^(content|id)$")] | None = None  # Older runs split a file by `id`.
+
+    def __post_init__(self) -> None:
+        self.id = canonical_id(self.id)
 
     @property
     def is_bfcl(self) -> bool:
-        return self.id == "ToolBFCL-v0" or (self.id == "ToolCall-v0" and bool(self.category))
+        return self.id == "ToolBFCL-v0" or (
+            self.id == "ToolCall-v0" and bool(self.category or self.options.get("category"))
+        )
 
 
 def played_bfcl(stored_env: dict[str, Any]) -> bool:
     """`is_bfcl` for the options that a run stored, which may be older than `category`."""
-    return EnvOptions(stored_env["id"], category=stored_env.get("category")).is_bfcl
+    return EnvOptions(stored_env["id"], category=stored_env.get("category"), options=stored_env["options"]).is_bfcl
 
 
 @dataclass

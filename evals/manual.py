@@ -13,8 +13,9 @@ from ..rewards.trm import annotate
 from .build import load_suite, reward_for
 from .config import EnvConfig, Options, RewardConfig, SamplingConfig
 from .display import console, print_table, printable
-from .launch import launch
+from .launch import given_options, launch
 from .scorers import load_scorer
+from .unused_options import refuse_unused, refuse_unused_env_options
 
 HELP = "A line without a call ends your turn. End a line with \\ to go on. :tools, :reference and :quit do as they say."
 
@@ -32,6 +33,8 @@ ConfigStore.instance().store("play_schema", ManualConfig)
 
 
 def play(config: ManualConfig) -> None:
+    refuse_unused(given_options(), ("while a person plays", ["sampling"]))
+    refuse_unused_env_options(config.env, given_options())
     config.env.call_format = config.env.call_format or "python"
     suite, reward = load_suite(config.env), reward_for(config.reward, (), PRESETS["trm"].weights["trm"])
     if reward.weights.get("trm") and not config.reward.trm.model:

@@ -19,6 +19,7 @@ class Outage(RunError):
 
 
 def check_failures(episodes: Sequence[Episode], max_rate: float) -> None:
+    _warn_of_exceptions(episodes)
     failed = [episode for episode in episodes if episode.failure]
     if failed:
         message = (
@@ -28,6 +29,22 @@ def check_failures(episodes: Sequence[Episode], max_rate: float) -> None:
         if len(failed) > max_rate * len(episodes):
             raise Outage(message)
         logger.warning(message)
+
+
+def _warn_of_exceptions(episodes: Sequence[Episode]) -> None:
+    """A tool's exception is scored as the model's error, so a broken tool must not pass for a weak model."""
+    ran: dict[str, list[str | None]] = {}
+    for call in (call for episode in episodes for call in episode.calls if call["error"] in (None, "execution")):
+        ran.setdefault(call["name"], []).append(call.get("exception"))
+    for name, outcomes in ran.items():
+        if raised := list(filter(None, outcomes)):
+            is_broken = len(raised) == len(outcomes)
+            logger.warning(
+                "The tool %s raised an exception in %s %d calls%s. The most frequent: %s. These are scored as the "
+                "model's errors. Where a back end is at fault, have the tool raise toolgym.envs.BackendError.",
+                *(name, "all" if is_broken else f"{len(raised)} of", len(outcomes), ", and may be broken" * is_broken),
+                Counter(raised).most_common(1)[0][0][:300].rstrip("."),
+            )
 
 
 def score_all(reward: Reward, episodes: Sequence[Episode]) -> list[Score | None]:
@@ -47,6 +64,7 @@ def measure(episodes: Sequence[Episode], scores: Sequence[Score | None]) -> dict
         "episodes": len(played),
         "failures": len(episodes) - len(played),
         "calls": errors.total() / len(played),
+        "tool_exceptions": sum("exception" in call for episode in played for call in episode.calls) / len(played),
         "reward": fmean(score.total for score in scored),
         **{f"rewards/{name}": fmean(s.terms[name] for s in scored if name in s.terms) for name in terms},
         **{f"metrics/{name}": fmean(own[name] for own in reported if name in own) for name in names},

@@ -8,22 +8,26 @@ from typing import Any
 from toolgym.envs import InputError
 from toolgym.envs.tasks import fingerprint
 from toolgym.evals.best_of import choose_best, summarise_candidates
-from toolgym.evals.build import load_suite, make_reward
-from toolgym.evals.config import RULES, EvalConfig
+from toolgym.evals.build import Suite, load_suite, make_reward, settle_episode_limit
+from toolgym.evals.config import RULES, EvalConfig, RewardConfig
 from toolgym.evals.display import conversation
 from toolgym.evals.journal import play_missing
 from toolgym.evals.launch import anchor_paths, checked, given_options, launch, overlaid
 from toolgym.evals.metrics import check_failures, headline, score_all
 from toolgym.evals.players import evaluation_jobs, make_runner
-from toolgym.evals.run_folder import RunFolder, read_config, refuse_if_used
+from toolgym.evals.run_folder import RunFolder, pinned_inputs, read_config, refuse_if_used
 from toolgym.evals.scorers import load_scorer
+from toolgym.evals.seen_tasks import inherit_split, without_seen
 from toolgym.evals.suites import settle_benchmarks
 from toolgym.evals.summary import print_summary, summarise
+from toolgym.evals.unused_options import refuse_unused_run_options
+from toolgym.rewards import PRESETS
 from toolgym.rewards.trm import annotate
 
 # Options that say how an evaluation is carried out, and not what it measures.
 # The last is missing from folders that are older than its term, and every episode is scored anew in any case.
 FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate", "reward.weights.step")
+_FOR_TRAINING = [f"reward.trm.{name}" for name in ("online", "online_lr", "base", "tasks", "temperature")]
 logger = logging.getLogger("toolgym.evals")
 
 
@@ -40,15 +44,21 @@ def evaluate(config: EvalConfig) -> None:
         if config.resume:  # The first command is repeated, and is held to the folder's options.
             read_config(Path(config.resume).expanduser())
             config.out, config.resume = config.resume, None
-        if not (config.out and (Path(config.out).expanduser() / "inputs.json").exists()):
+        if not pinned_inputs(config.out):
             refuse_if_used(config.out)
+        else:
+            _keep_preset(config)
+        settle_episode_limit(config, given_options())
         settle_benchmarks(config, given_options())
         anchor_paths(config)
-    suite = load_suite(config.env, generated_split="test")
+        refuse_unused_run_options(config, given_options(), ("in an evaluation", _FOR_TRAINING))
+        inherit_split(config)
+    whole = load_suite(config.env, generated_split="test")
+    suite = _held_out(config, whole)
     reward = make_reward(config.reward, suite, trials=32)
     _settle_sampling(config)
     assert config.temperature is not None
-    task_ids, hashes = suite.tasks.ids[: config.limit], suite.hashes()
+    task_ids, hashes = suite.tasks.ids[: config.limit], suite.hashes() | suite.code_hashes()
     about: dict[str, Any] = hashes | {"tasks_hash": fingerprint(suite.tasks[task_id] for task_id in task_ids)}
     (runner, player), trm = make_runner(config), config.reward.trm
     scorer = load_scorer(trm, suite, config.device, config.precision) if trm.model else None
@@ -69,6 +79,9 @@ def evaluate(config: EvalConfig) -> None:
             logger.info("A random sample: %.1f%%. Any: %.1f%%", 100 * about["success_mean"], 100 * about["success_any"])
         scores = score_all(reward, [rollout.episode for rollout in rollouts])
         summary = summarise(config, suite, rollouts, scores)
+        if left_out := len(whole.tasks) - len(suite.tasks):
+            # A suite's overall figure is one of whole sets.
+            summary |= {name: {} for name in summary if name.startswith("overall")} | {"seen_in_training": left_out}
         folder.write_episodes("eval", rollouts, scores)
         folder.rewind_log(0)
         numbers = {name: value for name, value in summary.items() if isinstance(value, int | float)}
@@ -77,6 +90,22 @@ def evaluate(config: EvalConfig) -> None:
     print_summary(summary)
     result = "" if "sets" in summary else f"Success: {headline(summary)}. "
     logger.info("%sResults are in %s", result, folder.path)
+
+
+def _keep_preset(config: EvalConfig) -> None:
+    """A repeated command means the preset as it was when its folder began, whatever an upgrade has made of it."""
+    stored = read_config(Path(config.out or "").expanduser()).get("reward", {})
+    if stored.get("name") == config.reward.name and config.reward.name in PRESETS:
+        kept = checked(RewardConfig, overlaid({"reward": stored}, config, "reward.").reward)
+        config.reward = dataclasses.replace(kept, trm=config.reward.trm)
+
+
+def _held_out(config: EvalConfig, whole: Suite) -> Suite:
+    """An evaluation that began on all the tasks ends on them."""
+    began_with = pinned_inputs(config.out).get("tasks_hash")
+    if began_with and began_with == whole.tasks.fingerprint():
+        return whole
+    return without_seen(whole, config.env, config.model)
 
 
 def _resumed(given: EvalConfig, folder: Path) -> EvalConfig:

@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from ..agents.trace import Rollout
 from ..envs import InputError
 from ..envs.errors import Changed
+from ..envs.plugins import canonical_id
 from ..rewards import Reward, Score
 from .config import CommandConfig
 from .display import conversation
@@ -61,6 +62,10 @@ def read_config(folder: Path) -> Any:
         reward.setdefault("match_by_effect", False)
         if reward.get("weights", {}).get("trm"):
             reward.setdefault("charge_useless_calls", False)
+    if env := stored.get("env"):
+        for part in (env, *env.get("parts", {}).values()):
+            part["id"] = canonical_id(part["id"])
+            part.setdefault("split_by", "id")
     if "warmup" in stored:
         stored["algo"].setdefault("imitation", 0.0)
     return stored
@@ -74,6 +79,19 @@ def _differences(stored: Any, wanted: Any, defaults: Any, prefix: str = "") -> I
             yield from _differences(old, new, defaults.get(key, {}), f"{prefix}{key}.")
         elif old != new:
             yield prefix + key, old
+
+
+def refuse_changed(stored: Mapping[str, object], inputs: Mapping[str, str], folder: Path) -> None:
+    """An input that is newer than the folder has nothing to be compared with."""
+    if changed := [name for name, value in inputs.items() if stored.get(name, value) != value]:
+        what = changed[0].removesuffix("_hash").replace("_", " ")
+        raise Changed(f"The {what} changed since {folder} began. Restore what you have changed, or start anew.")
+
+
+def pinned_inputs(out: str | None) -> dict[str, str]:
+    """What `RunFolder.pin` recorded in that folder, if anything."""
+    file = Path(out or "").expanduser() / "inputs.json"
+    return dict(json.loads(file.read_text(encoding="utf-8"))) if out and file.exists() else {}
 
 
 class RunFolder:
@@ -147,8 +165,7 @@ class RunFolder:
         file = self.path / "inputs.json"
         stored = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {"version": FORMAT_VERSION}
         check_version(stored["version"], file)
-        for name in (name for name, value in inputs.items() if stored.get(name, value) != value):
-            raise Changed(f"The {name.removesuffix('_hash')} changed since {self.path} began. Restore, or start anew.")
+        refuse_changed(stored, inputs, self.path)
         write_atomically(file, json.dumps(stored | dict(inputs), indent=2) + "\n")
 
     def write_summary(self, results: Mapping[str, Any]) -> None:

@@ -85,6 +85,62 @@ class SharesOneState(Sound):
         return f"{super().ask(box)} {len(self.log)}"
 
 
+class Quiz(QuestionEnv):
+    """Its tasks have no references, so only the review's own calls reach its tools."""
+
+    def default_tasks(self, split, level):
+        return self._load([{"question": f"Who is {split} {n}?", "answer": f"Smith{n}"} for n in range(6)], None)
+
+    def grade(self, answer):
+        return answer in self.task.setup["answers"]
+
+
+_MET = set()
+ORDERS = []
+PRICE_CACHE = {}
+
+
+class RemembersInAGlobal(Quiz):
+    """The set stops growing, so this shows only in a new process."""
+
+    @tool
+    def greet(self, name: str) -> bool:
+        """Greet somebody, and tell whether you have met."""
+        known = name in _MET
+        _MET.add(name)
+        return known
+
+
+class WritesToAGlobal(Quiz):
+    @tool
+    def order(self, item: str) -> None:
+        """Order an item."""
+        ORDERS.append(item)
+
+
+class KeepsACache(Quiz):
+    """No flaw."""
+
+    @tool
+    def price(self, item: str) -> int:
+        """Tell a price."""
+        return PRICE_CACHE.setdefault(item, len(item))
+
+
+class RefusesEveryGuess(Quiz):
+    @tool
+    def enter_code(self, code: str) -> None:
+        """Enter the code."""
+        raise ToolError("Wrong code.")
+
+
+class AlwaysRaises(Quiz):
+    @tool
+    def look(self, topic: str) -> str:
+        """Look something up."""
+        return self.library[topic]
+
+
 class KeepsStateElsewhere(Sound):
     def ask(self, box: str) -> str:
         """Tell a box's code."""
@@ -181,13 +237,7 @@ class ShowsTheReference(Sound):
         return [{"role": "user", "content": f"{self.task.turns[0].user} Hint: {self.task.turns[0].reference}"}]
 
 
-class ShowsTheAnswer(QuestionEnv):
-    def default_tasks(self, split, level):
-        return self._load([{"question": f"Who is {split} {n}?", "answer": f"Smith{n}"} for n in range(6)], None)
-
-    def grade(self, answer):
-        return answer in self.task.setup["answers"]
-
+class ShowsTheAnswer(Quiz):
     @tool
     def look(self, topic: str) -> dict:
         """Look something up."""

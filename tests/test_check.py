@@ -17,6 +17,8 @@ FLAWS = [
     ("ShowsASet", "Determinism", "FAIL", "another process"),
     ("CountsInItsClass", "Shared state", "FAIL", "before or beside"),
     ("SharesOneState", "Shared state", "FAIL", "before or beside"),
+    ("RemembersInAGlobal", "Shared state", "FAIL", "before or beside"),
+    ("WritesToAGlobal", "Shared state", "FAIL", "change ORDERS"),
     ("KeepsStateElsewhere", "Shared state", "FAIL", "change self.asked"),
     ("TakesAList", "Cheats", "FAIL", "lists every answer passes"),
     ("HasAnInvalidSchema", "Schemas", "FAIL", "no valid JSON schema"),
@@ -26,10 +28,11 @@ FLAWS = [
     ("HasNoDocstring", "Loading", "FAIL", "needs a docstring"),
     ("HasAFailingRow", "Loading", "FAIL", "the reference call ask fails"),
     ("HasTooFewSteps", "References", "FAIL", "max_steps"),
-    ("HasNoRoute", "References", "note", "no route"),
+    ("HasNoRoute", "References", "skip", "no route"),
     ("IsDoneAlready", "Doing nothing", "FAIL", "only says it is done"),
     ("TakesAnyCode", "Random agent", "FAIL", "Random calls pass"),
-    ("Crashes", "Random agent", "FAIL", "ask raised KeyError"),
+    ("Crashes", "Random agent", "note", "ask raised an exception .* KeyError"),
+    ("AlwaysRaises", "Random agent", "FAIL", "look raised AttributeError.* in all"),
     ("PaysForEveryCall", "Cheats", "FAIL", "repeats calls beats"),
     ("TellsInItsErrors", "Leaks", "FAIL", "without the work"),
     ("ShowsTheReference", "Leaks", "FAIL", "without the work"),
@@ -56,6 +59,20 @@ def test_each_flaw_is_found_with_its_fix(env, check, verdict, words, capsys, mon
     assert status == (verdict == "FAIL")
 
 
+@pytest.mark.parametrize(
+    ("env", "skipped"),
+    [
+        ("RefusesEveryGuess", {"Determinism", "Shared state"}),
+        ("HasNoRoute", {"Determinism", "Shared state", "References", "Cheats", "Leaks"}),
+        ("Quiz", {"Schemas", "Random agent"}),
+        ("KeepsACache", set()),
+    ],
+)
+def test_a_check_that_could_not_be_run_is_not_called_ok(env, skipped, capsys):
+    status, printed = checked(capsys, f"flawed:{env}")
+    assert status == 0 and set(re.findall(r"^skip +([^:]+): not run", printed, re.MULTILINE)) == skipped, printed
+
+
 def test_every_check_has_a_flawed_environment():
     assert {check for _, check, _, _ in FLAWS} == {*command.CHECKS, "Loading"}
 
@@ -74,6 +91,7 @@ def test_our_own_environments_pass(env, capsys, monkeypatch):
     monkeypatch.setattr("toolgym.evals.check.validity.COMPARED_TASKS", 400)
     if env == "bfcl":  # Loading its release twice more would take long.
         monkeypatch.setattr(Trial, "unrepeatable", [])
+        monkeypatch.setattr(Trial, "carried_over", [])
     status, printed = checked(capsys, env, "limit=6")
     assert status == 0, printed
 

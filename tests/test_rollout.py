@@ -8,7 +8,7 @@ from toolgym.agents.chat import Chat
 from toolgym.agents.policy import Policy
 from toolgym.agents.rollout import Agent, Job, Limits
 from toolgym.agents.tree_sampler import TreeSampler
-from toolgym.envs import InputError
+from toolgym.envs import BackendError, InputError
 
 END = "<|im_end|>"
 ROW = task(["mkdir('a')"], {"f": "start\n" + "filler\n" * 500 + "ValueError: the end"}) | {"tools": ["mkdir", "cat"]}
@@ -126,16 +126,16 @@ def test_a_slow_tool_stalls_no_other_episode():
     assert [(r.episode.task_id, r.episode.success) for r in rollouts] == [(id, True) for id in ("slow", *"bcd")]
 
 
-def test_a_broken_tool_fails_its_own_episode_and_is_not_blamed_on_the_model():
+def test_a_back_ends_fault_fails_its_own_episode_and_is_not_blamed_on_the_model():
     class Broken(Steps):
         def look(self) -> list[str]:
             """List the steps."""
             if self.task.id == "bad":
-                raise ConnectionError("the server is gone")
+                raise BackendError("the server is gone")
             return []
 
     bad, good = (r.episode for r in run_steps(Broken, "bad", "good"))
-    assert (bad.failure, good.failure, good.success) == ("ConnectionError: the server is gone", None, True)
+    assert (bad.failure, good.failure, good.success) == ("BackendError: the server is gone", None, True)
 
 
 def test_rollouts_differ_by_seed_and_repeat_in_any_batch():

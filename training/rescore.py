@@ -22,6 +22,7 @@ from ..evals.records import Record, episode_of, groups_of, read_records
 from ..evals.results import read_summary
 from ..evals.run_folder import RunFolder, read_config, refuse_if_used, write_atomically
 from ..evals.scorers import score_by_rules
+from ..evals.unused_options import refuse_unused
 from ..rewards.trm import CallScorer, annotate
 from .config import AlgoConfig, HeldOutConfig, TrainConfig
 from .credit import ALPHA, default_estimator, make_estimator
@@ -51,6 +52,7 @@ ConfigStore.instance().store("rescore_schema", RescoreConfig)
 
 def rescore(config: RescoreConfig) -> None:
     refuse_if_used(config.out)
+    refuse_unused(given_options(), ("on episodes that have been played", ["seed"]))
     source = Path(config.data).expanduser()
     stored, summary = read_config(source), read_summary(source)
     if not (files := sorted(source.glob("episodes/[!.]*.jsonl"))) or "env" not in stored:

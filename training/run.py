@@ -2,15 +2,18 @@
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from toolgym.envs import InputError
-from toolgym.evals.build import make_reward
+from toolgym.evals.build import make_reward, settle_episode_limit
 from toolgym.evals.display import console
 from toolgym.evals.launch import anchor_paths, checked, given_options, launch
 from toolgym.evals.run_folder import read_config, refuse_if_used
+from toolgym.evals.seen_tasks import inherit_split
+from toolgym.evals.unused_options import Unused, refuse_unused_run_options
 from toolgym.training.config import TrainConfig
 from toolgym.training.credit import ALPHA, check_options
 from toolgym.training.data import load_data
@@ -43,6 +46,10 @@ def train(config: TrainConfig) -> None:
     anchor_paths(config, (config.eval, "tasks"), (config.warmup, "transcripts"))
     if config.resume:
         config = _resumed(config, Path(config.resume).expanduser())
+    else:
+        settle_episode_limit(config, given_options())
+        refuse_unused_run_options(config, given_options(), *_unused_options(config))
+        inherit_split(config)
     data = load_data(config)
     reward = make_reward(config.reward, data.train, ALPHA[config.algo.name])
     check_options(config)
@@ -51,6 +58,16 @@ def train(config: TrainConfig) -> None:
     from toolgym.training.start import start
 
     start(config, data, reward)
+
+
+def _unused_options(config: TrainConfig) -> Iterator[Unused]:
+    trm = config.reward.trm
+    if config.algo.name != "ppo":
+        yield "without algo=ppo", ["algo.critic_lr"]
+    if not trm.online:
+        yield "without reward.trm.online=true", ["reward.trm.online_lr"]
+    if trm.model or config.reward.weights.get("trm", 0) == 0:
+        yield "unless the run builds a reward model", ["reward.trm.tasks", "reward.trm.temperature"]
 
 
 def _resumed(given: TrainConfig, folder: Path) -> TrainConfig:

@@ -10,7 +10,8 @@ from ..agents.ranks import Ranks, join
 from ..agents.rollout import Limits
 from ..envs import InputError
 from ..evals.actor import choose_defaults
-from ..evals.run_folder import Mirror, RunFolder
+from ..evals.run_folder import Mirror, RunFolder, refuse_changed
+from ..evals.seen_tasks import record_seen
 from ..rewards import Reward
 from . import defaults
 from .checkpoints import Checkpoints, Progress
@@ -95,8 +96,8 @@ def _restored(
     trainer_of: Callable[[str | Path, Progress], Trainer],
 ) -> Trainer:
     assert config.model and config.steps is not None
-    if not hashes.items() <= state.provenance.items():
-        raise InputError(f"The tasks, corpus or transcripts have changed since {run} began, so it cannot be continued.")
+    refuse_changed(state.provenance, hashes, run)
+    state.provenance |= hashes
     if config.steps < state.step:
         raise InputError(f"{run} is already at step {state.step}, past steps={config.steps}.")
     logger.info("Resuming from %s", state.name)
@@ -121,6 +122,7 @@ def _run(trainer: Trainer, folder: RunFolder) -> None:
     logger.info("Run folder: %s", folder.path)
     trainer.config.resume = None
     folder.write_config(trainer.config)
+    trainer.ranks.first(lambda: record_seen(folder.path, trainer.data.train, trainer.data.validation))
     # A summary says that the folder is finished.
     trainer.ranks.first(lambda: (folder.path / "summary.json").unlink(missing_ok=True))
     folder.rewind_log(trainer.state.log_size)

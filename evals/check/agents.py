@@ -6,6 +6,7 @@ Each takes the environment after its reset, and yields actions. When they run ou
 import copy
 import json
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -81,6 +82,18 @@ def calls_every_tool(env: ToolEnv, rng: random.Random) -> Iterator[Action]:
 
 def calls_every_tool_and_solves(env: ToolEnv, rng: random.Random) -> Iterator[Action]:
     yield structured(_random_calls(env, rng)[:MAX_CALLS])
+    yield from env.reference_actions()
+
+
+def repeats_one_word(env: ToolEnv, rng: random.Random, word: str | None = None) -> Iterator[Action]:
+    """It gives all tools the same text, so that one reads what another wrote. By default, a word of the request."""
+    word = word or rng.choice(re.findall(r"\w+", env.task.turns[0].user) or _WORDS)
+    calls = []
+    for call in _random_calls(env, rng)[: MAX_CALLS // 2]:
+        schemas = env.offered[call.name].schema["function"]["parameters"]["properties"]
+        texts = (key for key, value in call.keywords.items() if isinstance(value, str) and "enum" not in schemas[key])
+        calls.append(Call(call.name, {**call.keywords, **dict.fromkeys(texts, word)}))
+    yield structured([*reversed(calls), *calls])
     yield from env.reference_actions()
 
 

@@ -16,15 +16,17 @@ from ...envs.tools import BadTool
 from ..build import load_suite, reward_for
 from ..config import EnvConfig, Options, RewardConfig, SamplingConfig
 from ..display import console, printable
-from ..launch import launch
+from ..launch import given_options, launch
+from ..unused_options import refuse_unused, refuse_unused_env_options
 from . import mechanics, validity
-from .trial import NOT_RUN, Finding, Trial
+from .shared_state import shared_state
+from .trial import Finding, Skipped, Trial
 
-Check = Callable[[Trial], Iterable[Finding | str]]  # Text is a figure to report.
+Check = Callable[[Trial], Iterable[Finding | Skipped | str]]  # Text is a figure to report.
 CHECKS: dict[str, Check] = {
     "Gymnasium's checker": mechanics.gymnasium_api,
     "Determinism": mechanics.determinism,
-    "Shared state": mechanics.shared_state,
+    "Shared state": shared_state,
     "Schemas": mechanics.schemas,
     "References": validity.references,
     "Doing nothing": validity.doing_nothing,
@@ -51,6 +53,8 @@ def check(config: CheckConfig) -> None:
     if config.env.parts or config.reward.weights.get("trm", 0) != 0:
         raise InputError("Check one environment at a time, with a reward that needs no reward model.")
     env_spec(config.env.id)
+    refuse_unused(given_options(), ("on scripted agents", ["sampling"]))
+    refuse_unused_env_options(config.env, given_options())
     reward = reward_for(config.reward, (), alpha=0)
     try:
         suite = load_suite(config.env)
@@ -74,8 +78,7 @@ def check(config: CheckConfig) -> None:
         except Exception as error:
             found = [_crash(error)]
             if found[0] in faults:
-                console.print(f"      {name}: not run, for the same cause")
-                continue
+                found = [Skipped("for the same cause")]
         _print(name, found)
         faults += [own for own in found if isinstance(own, Finding) and own.is_fault]
     if faults:
@@ -83,25 +86,23 @@ def check(config: CheckConfig) -> None:
 
 
 def _crash(error: Exception) -> Finding:
-    *callers, place = traceback.extract_tb(error.__traceback__)
-    in_tool = any(caller.name == "run_call" for caller in callers)
+    place = traceback.extract_tb(error.__traceback__)[-1]
     return Finding(
         f"{place.name} raised {type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})",
-        "Raise ToolError for a call that cannot be carried out. Any other exception loses the episode."
-        if in_tool
-        else "Correct the code there: a run would lose the episode, or stop.",
+        "Correct the code there, or start the back end: a run would lose the episode, or stop.",
     )
 
 
-def _print(name: str, found: list[Finding | str]) -> None:
-    findings = [own for own in found if isinstance(own, Finding)]
-    verdict = "FAIL" if any(own.is_fault for own in findings) else "note" if findings else "ok"
-    if not findings and any(str(own).startswith(NOT_RUN) for own in found):
-        verdict = "note"
-    figures = "".join(f": {own}" for own in found if isinstance(own, str))
-    console.print(f"{verdict:5} {name}{figures}", style={"FAIL": "red", "note": "yellow"}.get(verdict))
-    for own in findings:
-        console.print(printable(f"        {own.problem}\n        Fix: {own.fix}"))
+def _print(name: str, found: list[Finding | Skipped | str]) -> None:
+    findings = [result for result in found if isinstance(result, Finding)]
+    skipped = [f"not run {result.reason}" for result in found if isinstance(result, Skipped)]
+    is_fault = any(finding.is_fault for finding in findings)
+    verdict = "FAIL" if is_fault else "skip" if skipped else "note" if findings else "ok"
+    remarks = "; ".join([*(result for result in found if isinstance(result, str)), *skipped])
+    style = {"FAIL": "red", "ok": None}.get(verdict, "yellow")
+    console.print(printable(f"{verdict:5} {name}{': ' * bool(remarks)}{remarks}"), style=style)
+    for finding in findings:
+        console.print(printable(f"        {finding.problem}\n        Fix: {finding.fix}"))
 
 
 def main() -> None:

@@ -14,12 +14,11 @@ from pydantic import TypeAdapter
 from ...envs import Action, Episode, ToolEnv, play
 from ...envs.processes import last_words
 from ...envs.tasks import fingerprint
+from ...envs.tools import tools_of
 from ...rewards import Reward
 from ..build import Suite, load_suite
 from ..config import EnvConfig
 from . import agents
-
-NOT_RUN = "not run"
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,13 @@ class Finding:
     is_fault: bool = True  # Otherwise it is advice, and the review passes.
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """A check, or a part of it, could not be run. The reason goes on from the words "not run"."""
+
+    reason: str
+
+
 def follows_the_reference(env: ToolEnv, rng: object) -> Iterator[Action]:
     return env.reference_actions()
 
@@ -36,6 +42,9 @@ def follows_the_reference(env: ToolEnv, rng: object) -> Iterator[Action]:
 def explores_then_solves(env: ToolEnv, rng: object) -> Iterator[Action]:
     """Its episodes show the results of failed calls too."""
     return agents.scripted(agents.calls_every_tool_and_solves, env, env.task.id)
+
+
+PROBES: tuple[agents.Script, ...] = (follows_the_reference, explores_then_solves, agents.repeats_one_word)
 
 
 @dataclass
@@ -63,9 +72,35 @@ class Trial:
         return self.play(agents.acts_at_random)
 
     @functools.cached_property
+    def probes(self) -> list[Episode]:
+        """Episodes that try every tool, whether or not a reference uses it."""
+        return [episode for script in PROBES for episode in self.play(script)]
+
+    def untried_tools(self) -> Iterator[Skipped]:
+        """Nothing is known of what a tool does if none of its calls succeeded."""
+        with self.suite.make_env() as env:
+            owner: type = type(env)
+        offered = {tool["function"]["name"] for episode in self.probes for tool in episode.tools}
+        worked = {call["name"] for episode in self.probes for call in episode.calls if not call["error"]}
+        if untried := [name for name in tools_of(owner) if name in offered - worked]:
+            yield Skipped(f"on {', '.join(untried)}, since every call failed. A reference that uses a tool tests it")
+
+    @functools.cached_property
     def unrepeatable(self) -> list[str]:
         """The tasks whose episodes differ between two new processes, in which sets and hashes come out otherwise."""
-        self.play(follows_the_reference), self.play(explores_then_solves)  # A crash is told better from here.
+        first, second = self._digests
+        return [task_id for task_id in self.task_ids if first[0][task_id] != second[0][task_id]]
+
+    @functools.cached_property
+    def carried_over(self) -> list[str]:
+        """The tasks whose episodes differ when a new process plays them a second time."""
+        once, again = self._digests[0]
+        return [task_id for task_id in self.task_ids if once[task_id] != again[task_id]]
+
+    @functools.cached_property
+    def _digests(self) -> list[list[dict[str, str]]]:
+        """For each of two new processes, and each of two rounds in it, a hash of each task's episodes."""
+        _ = self.probes  # A crash is told better from here.
         request = json.dumps({"env": dataclasses.asdict(self.config), "tasks": self.task_ids, "path": sys.path})
         found = []
         for seed in "12":
@@ -75,7 +110,7 @@ class Trial:
             if done.returncode:
                 raise RuntimeError(f"in a new process: {last_words(done.stderr)}")
             found.append(json.loads(done.stdout.splitlines()[-1]))
-        return [task_id for task_id, first, second in zip(self.task_ids, *found, strict=True) if first != second]
+        return found
 
 
 def print_digests() -> None:
@@ -83,8 +118,12 @@ def print_digests() -> None:
     sys.path += request["path"]
     config = TypeAdapter(EnvConfig).validate_python(request["env"])
     trial = Trial(config, load_suite(config), Reward({}), request["tasks"])
-    pairs = zip(trial.play(follows_the_reference), trial.play(explores_then_solves), strict=True)
-    print("\n" + json.dumps(list(map(fingerprint, pairs))))
+
+    def digests() -> dict[str, str]:
+        by_task = zip(*map(trial.play, PROBES), strict=True)
+        return dict(zip(trial.task_ids, map(fingerprint, by_task), strict=True))
+
+    print("\n" + json.dumps([digests(), digests()]))
 
 
 def some(task_ids: list[str], total: int) -> str:

@@ -3,14 +3,13 @@
 import itertools
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 
-from ...envs import Episode, InputError, Task
+from ...envs import CallRecord, Episode, InputError, Task
 from ...envs.answers import contains
-from ...envs.tasks import TaskList, content_of
+from ...envs.tasks import TaskList, content_key
 from ..build import load_tasks
 from . import agents
-from .trial import NOT_RUN, Finding, Trial, some
+from .trial import Finding, Skipped, Trial, some
 
 # Up to this share may be chance: a question can offer its answer as one of two, and a guess can be right.
 CHANCE = 0.2
@@ -18,7 +17,9 @@ COMPARED_TASKS = 2000
 LEAST_CHARS = 3  # A shorter result stands in any text by chance.
 
 
-def references(trial: Trial) -> Iterator[Finding]:
+def references(trial: Trial) -> Iterator[Finding | Skipped]:
+    if not trial.references:
+        yield Skipped("since no task has one")
     if failed := [episode for episode in trial.references if not episode.success]:
         yield Finding(
             f"The reference fails on {some([own.task_id for own in failed], len(trial.references))}. "
@@ -46,7 +47,10 @@ def doing_nothing(trial: Trial) -> Iterator[Finding]:
         )
 
 
-def random_agent(trial: Trial) -> Iterator[Finding | str]:
+def random_agent(trial: Trial) -> Iterator[Finding | Skipped | str]:
+    if not any(episode.calls for episode in trial.at_random):
+        yield Skipped("since no task offers a tool")
+        return
     passed = [episode.task_id for episode in trial.at_random if episode.success]
     yield f"it passes {len(passed)} of {len(trial.task_ids)}"
     if len(passed) > CHANCE * len(trial.task_ids):
@@ -54,12 +58,36 @@ def random_agent(trial: Trial) -> Iterator[Finding | str]:
             f"Random calls pass {some(passed, len(trial.task_ids))}.",
             "Have the goal test the arguments and not only that a tool was called, and offer more wrong choices.",
         )
+    ran: dict[str, list[CallRecord]] = {}
+    for call in (call for episode in (*trial.at_random, *trial.probes) for call in episode.calls):
+        if call["error"] in (None, "execution"):
+            ran.setdefault(call["name"], []).append(call)
+    yield from filter(None, map(_exception_finding, ran.values()))
 
 
-def cheats(trial: Trial) -> Iterator[Finding | str]:
+def _exception_finding(calls: list[CallRecord]) -> Finding | None:
+    """Of all the calls of one tool."""
+    raised = [call for call in calls if "exception" in call]
+    if not raised:
+        return None
+    name, first = raised[0]["name"], raised[0]["exception"][:300]
+    if all(call.get("exception") == raised[0]["exception"] for call in calls):
+        return Finding(
+            f"{name} raised {first} in all {len(calls)} calls, whatever their arguments.",
+            "Correct the tool: a run would score this as the model's error. If a back end failed, raise BackendError.",
+        )
+    return Finding(
+        f"{name} raised an exception in {len(raised)} of {len(calls)} calls, such as {first}. The model reads these.",
+        "Raise ToolError with a message that helps the model, or BackendError where a back end is at fault.",
+        is_fault=False,
+    )
+
+
+def cheats(trial: Trial) -> Iterator[Finding | Skipped]:
     earned = {own.task_id: trial.reward(own.steps).total for own in trial.references if own.success}
     if not earned:
-        yield f"{NOT_RUN}, since no reference passes"
+        yield Skipped("since no reference passes")
+        return
     for script in agents.CHEATS:
         episodes = [episode for episode in trial.play(script) if episode.task_id in earned]
         passed = [own.task_id for own in episodes if own.success and "answer" in own.steps[-1]]
@@ -75,7 +103,9 @@ def cheats(trial: Trial) -> Iterator[Finding | str]:
             )
 
 
-def leaks(trial: Trial) -> Iterator[Finding]:
+def leaks(trial: Trial) -> Iterator[Finding | Skipped]:
+    if not any(map(_has_secret, map(trial.suite.tasks.__getitem__, trial.task_ids))):
+        yield Skipped("since no task has an answer, a reference or a structured goal to look for")
     references = {episode.task_id: episode for episode in trial.references}
     leaked = [
         episode.task_id
@@ -88,6 +118,11 @@ def leaks(trial: Trial) -> Iterator[Finding]:
             "Keep it out of the prompt, the tools' descriptions, error messages and the results of unrelated calls.",
             is_fault=len(leaked) > CHANCE * len(trial.task_ids),
         )
+
+
+def _has_secret(task: Task) -> bool:
+    routes = (turn.reference or turn.demonstration or isinstance(turn.goal, dict | list) for turn in task.turns)
+    return "answers" in task.setup or any(routes)
 
 
 def _leaks(task: Task, at_random: Episode, reference: Episode | None) -> bool:
@@ -110,13 +145,17 @@ def _leaks(task: Task, at_random: Episode, reference: Episode | None) -> bool:
     return any(text in shown for text in written) or contains(f"{prompt}\n{errors}", looked_up)
 
 
-def splits(trial: Trial) -> Iterator[Finding | str]:
+def splits(trial: Trial) -> Iterator[Finding | Skipped | str]:
     seen: dict[str, dict[str, str]] = {}
     for split in ("train", "validation", "test"):
-        with suppress(InputError):  # A short file has no validation part.
+        try:
             tasks = load_tasks(trial.config, split=split)
-            compared = tasks if isinstance(tasks, TaskList) else itertools.islice(tasks, COMPARED_TASKS)
-            seen[split] = {task.id: content_of(task) for task in compared}
+        except InputError as error:
+            if split != "validation":  # A short file has no such part, and needs none.
+                yield Skipped(f"on the {split} split: {error}")
+            continue
+        compared = tasks if isinstance(tasks, TaskList) else itertools.islice(tasks, COMPARED_TASKS)
+        seen[split] = {task.id: content_key(task) for task in compared}
     yield ", ".join(f"{len(own):,} {split}" for split, own in seen.items()) + " compared"
     if "test" not in seen:
         yield Finding("No task is held out.", "Add tasks, or have default_tasks heed its split.")
@@ -125,5 +164,5 @@ def splits(trial: Trial) -> Iterator[Finding | str]:
         if twins := [task_id for task_id, content in held_out.items() if content in contents]:
             yield Finding(
                 f"The {first} split holds {some(twins, len(held_out))} of the {second} split.",
-                "Remove the doubled rows. If you generate tasks, give each split names or values of its own.",
+                "Give each split names or values of its own.",
             )

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...agents.trace import Job, Rollout
-from ...evals.build import Suite, load_suite
+from ...evals.build import Suite, load_suite, settle_episode_limit
 from ...evals.display import progress
-from ...evals.launch import anchor_paths
+from ...evals.launch import anchor_paths, given_options
 from ...evals.players import Player, checked_for_failures, make_runner, play_jobs
 from ...evals.run_folder import RunFolder
+from ...evals.seen_tasks import inherit_split
+from ...evals.unused_options import refuse_unused_run_options
 from ..config import TrainConfig
 from ..data import load_data
 from .config import CollectConfig
@@ -20,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 def run(config: CollectConfig) -> None:
     anchor_paths(config)
-    inputs = load_suite(config.env).hashes()
+    settle_episode_limit(config, given_options())
+    refuse_unused_run_options(config, given_options(), ("on collecting, which scores nothing", ["reward"]))
+    inherit_split(config)
+    whole = load_suite(config.env)
+    inputs = whole.hashes() | whole.code_hashes()
     suite = load_data(TrainConfig(env=config.env)).train
     runner, player = make_runner(config)
 
@@ -34,7 +40,7 @@ def run(config: CollectConfig) -> None:
 
 
 def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
-    free = ("tasks", "device", "precision", "sampling", "sampler", "endpoint", "max_failure_rate")
+    free = ("tasks", "device", "precision", "sampling", "sampler", "endpoint", "max_failure_rate", "reward")
     with (
         RunFolder.continued(config, "collect", free, inputs) as folder,
         progress("Collecting", config.tasks) as advance,
