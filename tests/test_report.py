@@ -377,16 +377,21 @@ def test_the_header_agrees_with_the_summary_of_a_suite(view, server, tmp_path):
     server.answer = lambda request: completion("<answer>0</answer>")
     options = ("suite=qa", f"data={tmp_path}", f"env.corpus={corpus}", "samples=2", *server.options)
     toolgym("eval", *options, f"out={tmp_path / 'run'}")
-    page, figures = view(tmp_path / "run"), summary(tmp_path / "run")
+    figures = summary(tmp_path / "run") | {"overall_published": {"em_published": 0.4}}
+    (tmp_path / "run/summary.json").write_text(json.dumps(figures))
+    page = view(tmp_path / "run")
 
     def bounds(part):
         return "{:.1%} to {:.1%}".format(*part["success_interval"])
 
     expect(page.locator("#status")).to_have_text("Finished · 56 episodes")
-    expect(page.locator("#figures")).to_contain_text("Overall, qa37.0%Overall, exact_match_published37.0%")
+    expect(page.locator("#figures")).to_contain_text("Overall, qa37.0%Overall, em_published40.0%")
     expect(page.locator("#figures")).to_contain_text(f"25.0%14 of 56 episodes, 28 tasks95% interval {bounds(figures)}")
     sets = [f"{name}{part['success']:.1%}{bounds(part)}" for name, part in figures["sets"].items()]
     expect(page.locator("#sets tr:has(td)")).to_contain_text(sets)
+    column = page.locator("#sets th").all_text_contents().index("f1")
+    expect(page.locator("#sets tr").last.locator("td").nth(column)).to_have_text("0.143")
+    expect(page.locator("#figures")).not_to_contain_text("f1")
     (tmp_path / "run/summary.json").unlink()
     expect(view(tmp_path / "run").locator("#figures")).to_contain_text("Overall, qa-needs every set, whole")
 

@@ -59,7 +59,7 @@ def overview(folder: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> di
         "tests": [_success(_TESTS[phase], members) for phase, members in tests.items()],
         "sets": _sets(config, summary, list(tests.values())[-1]) if tests else [],
         "overall": overall | summary.get("overall_published", {}),
-        "metrics": own_metrics(summary),
+        "metrics": {} if "sets" in summary else own_metrics(summary),
         "curves": _curves(logged),
     }
 
@@ -107,7 +107,13 @@ def _sets(config: Mapping[str, Any], summary: Mapping[str, Any], rows: Sequence[
     sets: dict[str, list[Row]] = {}
     for row in rows if in_mix or "sets" in summary else ():
         sets.setdefault(set_of(row.task, in_mix), []).append(row)
-    return [_success(name, members) for name, members in sets.items()]
+    return [_success(name, members) | {"metrics": _set_metrics(summary, name)} for name, members in sets.items()]
+
+
+def _set_metrics(summary: Mapping[str, Any], name: str) -> dict[str, float]:
+    """A mix puts the part's name before each of its metrics, and repeats its success among them."""
+    metrics = own_metrics(summary.get("sets", {}).get(name, {}))
+    return {key.removeprefix(f"{name}/"): value for key, value in metrics.items() if key != f"{name}/success"}
 
 
 def _curves(logged: Sequence[Mapping[str, Any]]) -> list[tuple[str, dict[str, list[list[float]]]]]:

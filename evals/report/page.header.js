@@ -28,9 +28,12 @@ function showHeader({ name, about, status, is_training, tests, sets, overall, me
     Object.entries(metrics).map(([metric, value]) => figure(metric, fixed(value))),
   ]);
   const line = (tag, ...cells) => html("tr", "", cells.map((cell) => html(tag, "", cell)));
+  const columns = [...new Set(sets.flatMap((set) => Object.keys(set.metrics)))];
   byId("sets").hidden = !sets.length;
   fill(byId("sets"), {}, [
-    line("th", is_training ? `Set (${tests.at(-1).label})` : "Set", "Success", "95% interval", "Solved", "Failed by the infrastructure"),
-    sets.map((set) => line("td", set.label, percent(set.success), bounds(set.success_interval), solved(set), set.left_out)),
+    line("th", is_training ? `Set (${tests.at(-1).label})` : "Set", "Success", "95% interval", "Solved", ...columns,
+      "Failed by the infrastructure"),
+    sets.map((set) => line("td", set.label, percent(set.success), bounds(set.success_interval), solved(set),
+      ...columns.map((column) => fixed(set.metrics[column])), set.left_out)),
   ]);
 }
