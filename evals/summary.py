@@ -51,17 +51,21 @@ def summarise(config: EvalConfig, suite: Suite, rollouts: Sequence[Rollout], sco
     if config.suite == "bfcl" or config.env.is_bfcl:
         version = version_name(next(iter(parts.values())).version)
         return summary | {"bfcl_version": version, "sets": sets, "overall": categories.overall(whole, version)}
+    beside = {name: _beside_success(sets[name]) for name in whole}
     published = {
-        key.removeprefix("metrics/"): share
-        for key in filter(_is_published, summary)
-        for share in _average(config.suite, {n: (sets[n][key], whole[n][1]) for n in whole if key in sets[n]}).values()
+        key: share
+        for key in {key for found in beside.values() for key in found} - {"unmarked"}
+        for share in _average(
+            config.suite, {n: (beside[n][key], whole[n][1]) for n in whole if key in beside[n]}
+        ).values()
     }
     return summary | {"sets": sets, "overall": _average(config.suite, whole), "overall_published": published}
 
 
-def _is_published(key: str) -> bool:
-    """Whether a figure follows a benchmark's published rule, where `success` follows a sounder one."""
-    return key.startswith("metrics/") and key.endswith("_published")
+def _beside_success(found: Figures) -> dict[str, float]:
+    """A set's figures under a benchmark's published rule, and its share of unmarked answers, without its prefix."""
+    metrics = {key.rpartition("/")[2]: value for key, value in found.items() if key.startswith("metrics/")}
+    return {name: value for name, value in metrics.items() if name.endswith("_published") or name == "unmarked"}
 
 
 def _average(suite: str | None, whole: Mapping[str, tuple[float, int]]) -> dict[str, float]:
@@ -87,10 +91,11 @@ def print_summary(summary: Figures) -> None:
     title = f"BFCL {summary['bfcl_version']}" if "bfcl_version" in summary else "Set"
     header = [title, "Tasks", first, "95% interval", *others, "Calls", "Tokens", "Failed"]
     print_table(header, (row(name, own) for name, own in sets.items()))
-    if shown_keys := [key for key in summary if _is_published(key) or key == "metrics/unmarked"]:
+    beside = {name: _beside_success(found) for name, found in sets.items()}
+    if keys := list(dict.fromkeys(key for found in beside.values() for key in found)):
         print_table(
-            [title, *(key.removeprefix("metrics/") for key in shown_keys)],
-            ([name, *(f"{found[k]:.1%}" if k in found else "-" for k in shown_keys)] for name, found in sets.items()),
+            [title, *keys],
+            ([name, *(f"{found[k]:.1%}" if k in found else "-" for k in keys)] for name, found in beside.items()),
         )
     for prefix, label, form in (("errors/", "Errors an episode", ".2f"), ("stops/", "Stop reasons", ".1%")):
         shown = [

@@ -99,7 +99,7 @@ def test_a_training_run_shows_its_curves_and_explains_each_advantage(view, train
     expect(page.locator("#status")).to_contain_text("Finished")
     expect(page.locator("#status")).to_contain_text("4 of 4 RL steps")
     expect(page.locator("#figures > div").last).to_contain_text(
-        f"After RL, held out{summary(trained_run)['success']:.1%}"
+        f"Final model, held out{summary(trained_run)['success']:.1%}"
     )
     card = page.locator("article.chosen")
     expect(card.locator(".why")).to_contain_text(f"its reward of {chosen['reward']:.3f} less the group's mean")
@@ -352,11 +352,11 @@ def test_axis_labels_are_whole_and_true_at_any_scale(view, run):
 
 def test_any_step_of_a_long_run_can_be_read_and_held_out_points_stand_apart(view, run):
     steps = (("train", step, {"reward": -step / 10_000}) for step in range(1, 3001))
-    warm_up = (("warmup_validation", step, {"success": step / 100}) for step in (8, 16))
+    warm_up = (("warmup_validation", step, {"loss": step / 100}) for step in (8, 16))
     log(run, *warm_up, *steps, ("validation", 753, {"reward": 0.25}), ("final", 3000, {"reward": 0.5}))
-    shutil.copy(run / "episodes/eval.jsonl", run / "episodes/warmup_validation-000008.jsonl")
+    shutil.copy(run / "episodes/eval.jsonl", run / "episodes/base_validation-000000.jsonl")
     page = view(run)
-    expect(page.locator("figcaption b")).to_have_text(["reward", "warm-up success"])
+    expect(page.locator("figcaption b")).to_have_text(["reward", "warm-up loss"])
     expect(page.locator(".readout")).to_have_text(["step 3000: training -0.3 test 0.5", "step 16: validation 0.16"])
     chart = page.locator("figure").first
     chart.locator("[data-series=validation] path").click()
@@ -366,8 +366,8 @@ def test_any_step_of_a_long_run_can_be_read_and_held_out_points_stand_apart(view
     expect(chart.locator("[data-series=train] path")).to_have_count(0)
     legend = ["training batches", "held out: test tasks", "held out: validation tasks"]
     expect(page.locator("#legend > span")).to_have_text(legend)
-    page.select_option("[name=phase]", "warmup_validation")
-    expect(page.locator("#rows tr").first).to_contain_text("warmup validation 8")
+    page.select_option("[name=phase]", "base_validation")
+    expect(page.locator("#rows tr").first).to_contain_text("base validation 0")
 
 
 def test_the_header_agrees_with_the_summary_of_a_suite(view, server, tmp_path):

@@ -19,13 +19,13 @@ def test_published_figures_are_stored_and_printed_by_set_and_overall(capsys, cap
     settle_benchmarks(config, [])
     rollouts = []
     for name in [*SUITES["qa"], "nq"]:
-        metrics = {"exact_match_published": float(name == "nq"), "unmarked": float(name == "musique")}
+        metrics = {f"{name}/exact_match_published": float(name == "nq"), f"{name}/unmarked": float(name == "musique")}
         step = {"user_turn": 0, "user_turns": 1, "calls": [], "format_ok": True, "stop_reason": "finished"}
         rollouts.append(Rollout(Episode(f"{name}/{len(rollouts)}", steps=[step | {"metrics": metrics}])))
     scores = [PRESETS["outcome"](rollout.episode.steps) for rollout in rollouts]
     suite = Suite(config.env, TaskList([]), parts=dict.fromkeys(SUITES["qa"]))
     summary = summarise(config, suite, rollouts, scores)
-    assert summary["overall"] == {"qa": 0} and summary["sets"]["nq"]["metrics/exact_match_published"] == 1
+    assert summary["overall"] == {"qa": 0} and summary["sets"]["nq"]["metrics/nq/exact_match_published"] == 1
     assert summary["overall_published"] == {"exact_match_published": pytest.approx(1 / 7)}
 
     with caplog.at_level(logging.INFO, "toolgym"):

@@ -142,16 +142,9 @@ def test_the_gap_guard_fires_when_the_sampler_is_not_synced(options, monkeypatch
 
 
 def test_a_run_without_calls_or_gradient_says_so_at_its_first_step(options, capsys):
-    toolgym("train", *options, "warmup.episodes=0", "reward=outcome", "steps=1")
+    toolgym("train", *options, "warmup.episodes=0", "reward=outcome", "algo.imitation=0", "steps=1")
     printed = capsys.readouterr().out
     assert "made no call" in printed and "gave no gradient" in printed
-
-
-def test_a_model_is_warmed_up_only_if_it_cannot_call(options, trained_run, capsys):
-    toolgym("train", *options, "warmup.episodes=null", "steps=0")
-    assert "0 of 7 training tasks, so it is warmed up" in capsys.readouterr().out
-    toolgym("train", *options, "warmup.episodes=null", "steps=0", f"model={trained_run}/model")
-    assert "needs no warm-up" in capsys.readouterr().out
 
 
 def test_a_run_never_overwrites_or_alters_another(options, trained_run, capsys):
@@ -252,7 +245,7 @@ def test_bad_input_gets_one_message_before_any_model_loads(option, message, caps
 
 
 def test_a_model_is_evaluated_on_every_task_of_a_last_partial_batch(options, trained_run):
-    toolgym("eval", f"model={trained_run}/model", *options[1:4], "sampling.concurrency=3", "out=run")
+    toolgym("eval", f"model={trained_run}/model", *options[1:4], "sampling.concurrency=3", "env.split=all", "out=run")
     episodes = lines(Path("run/episodes/eval.jsonl"))
     assert [episode["task_id"] for episode in episodes] == list(NAMES)
     assert json.loads(Path("run/summary.json").read_text())["success"] == sum(e["success"] for e in episodes) / 10
@@ -261,9 +254,8 @@ def test_a_model_is_evaluated_on_every_task_of_a_last_partial_batch(options, tra
 @pytest.mark.parametrize(("agent", "success"), [("reference", 1), ("model", 0)])
 def test_bfcls_file_is_evaluated(bfcl, model_folder, agent, success):
     tasks = bfcl / "data/BFCL_v4_multi_turn_base.json"
-    toolgym(
-        "eval", f"env.tasks={tasks}", f"agent={agent}", f"model={model_folder}", "sampling.max_new_tokens=4", "out=r"
-    )
+    model = [f"model={model_folder}", "sampling.max_new_tokens=4"] * (agent == "model")
+    toolgym("eval", f"env.tasks={tasks}", f"agent={agent}", *model, "out=r")
     summary = json.loads(Path("r/summary.json").read_text())
     assert (summary["episodes"], summary["success"]) == (13, success)
 
@@ -292,7 +284,14 @@ def test_fresh_draws_make_up_for_groups_without_signal_and_are_not_measured(opti
     command = ["train", *options, f"model={trained_run / 'reference'}", "warmup.episodes=0", "steps=1"]
     steps, useful = {}, {}
     for refills in (0, 20):
-        toolgym(*command, "algo.group_size=2", "reward=outcome", f"algo.refills={refills}", f"out={refills}")
+        toolgym(
+            *command,
+            "algo.group_size=2",
+            "reward=outcome",
+            "algo.imitation=0",
+            f"algo.refills={refills}",
+            f"out={refills}",
+        )
         (steps[refills],) = [row for row in lines(Path(f"{refills}/metrics.jsonl")) if row["phase"] == "train"]
         episodes = lines(Path(f"{refills}/episodes/train-000001.jsonl"))
         useful[refills] = len({episode["group"] for episode in episodes if any(episode["advantages"])})

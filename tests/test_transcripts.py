@@ -36,6 +36,7 @@ def read(tmp_path):
     "reply",
     [
         calling("ring") | {"reasoning_content": "It is late."},
+        calling("ring") | {"content": [{"type": "thinking", "thinking": "It is late."}]},
         calling("ring") | {"reasoning": "It is late.\n"},
         calling("ring") | {"content": "<think>It is late.</think>"},
         {"role": "assistant", "thinking": "It is late.", "function_call": {"name": "ring", "arguments": "{}"}},

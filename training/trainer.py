@@ -128,11 +128,9 @@ class Trainer:
                     started = time.perf_counter()
                     metrics = self.warmup.step(self.learner, state.warmup_step, episodes)
                     state.warmup_step += 1
-                    metrics["time/step"] = time.perf_counter() - started
-                    ends_round = self.warmup.is_validated_after(state.warmup_step, episodes)
-                    self.folder.log(
-                        "warmup", state.warmup_step, metrics | (self._validate_warmup() if ends_round else {})
-                    )
+                    self.folder.log("warmup", state.warmup_step, metrics | {"time/step": time.perf_counter() - started})
+                    if ends_round := self.warmup.is_validated_after(state.warmup_step, episodes):
+                        self._validate_warmup()
                 left = advance()
                 if state.warmup_step % max(1, total // 4) == 0:
                     logger.info("Warm-up %d/%d  loss %.3f  %s", state.warmup_step, total, metrics.get("loss", 0), left)
@@ -141,18 +139,18 @@ class Trainer:
                 if state.warmup_episodes != episodes:
                     return
 
-    def _validate_warmup(self) -> dict[str, float]:
+    def _validate_warmup(self) -> None:
         """Cut the warm-up off here if it no longer helps on validation tasks."""
         state, loss = self.state, self.warmup.validation_loss(self.learner)
         if loss is None:
-            return {}
+            return
         state.warmup_losses.append(loss)
+        self.folder.log("warmup_validation", state.warmup_step, {"loss": loss})
         logger.info("Warm-up validation loss: %.4f", loss)
         if has_stopped_improving(state.warmup_losses):
             assert self.config.warmup.batch_size
             state.warmup_episodes = state.warmup_step * self.config.warmup.batch_size
             logger.info("It has stopped improving, so the warm-up ends after %d episodes.", state.warmup_episodes)
-        return {"validation_loss": loss}
 
     def _enter_rl(self) -> None:
         if self.state.in_rl:

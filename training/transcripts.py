@@ -7,7 +7,7 @@ from typing import Any
 from ..agents.chat import Chat
 from ..agents.trace import Trace
 from ..envs import Call, CallFormat, InputError, Message, Schema
-from ..envs.actions import content_text
+from ..envs.actions import content_text, reasoning_text
 from ..envs.columns import nested
 from ..envs.described import without_padding
 from ..envs.errors import unknown
@@ -111,7 +111,7 @@ def _read_message(value: Any, number: int) -> Entry:
         calls, text = _read_calls(fields), content_text(fields.get("content"))
         if role == "assistant" and not text and not calls:
             raise InputError('the assistant has neither "content" nor "tool_calls"')
-        reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), "")
+        reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), reasoning_text(fields))
         if not isinstance(reasoning, str):
             raise InputError(f"its reasoning must be text, not {type(reasoning).__name__}")
         weight = fields.get("weight", 1) if role == "assistant" else 0

@@ -21,7 +21,7 @@ from .overview import Row, overview
 
 # The page unpacks a chunk only when one of its episodes is opened.
 EPISODES_PER_CHUNK = 100
-_PHASE_ORDER = ("base", "warmup_validation", "before_rl", "train", "validation", "final", "eval")
+_PHASE_ORDER = ("base", "base_validation", "before_rl", "train", "validation", "final", "eval")
 # They are joined into one module, in this order.
 _SCRIPTS = ("page.dom.js", "page.header.js", "page.curves.js", "page.episode.js", "page.list.js", "page.js")
 logger = logging.getLogger(__name__)

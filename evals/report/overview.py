@@ -12,7 +12,7 @@ from ..records import read_records
 from ..results import read_summary
 from ..suites import set_of
 
-_TESTS = {"base": "Base model", "before_rl": "After the warm-up", "final": "After RL", "eval": "Success"}
+_TESTS = {"base": "Base model", "before_rl": "After the warm-up", "final": "Final model", "eval": "Success"}
 # The series that each phase is drawn in. Warm-up steps are not RL steps, so their metrics get curves of their own.
 _SERIES = {
     "base": ("", "base"),
