@@ -207,7 +207,7 @@ def test_the_suites_read_their_real_files(data):
         (["suite=qa", "data=."], "+files.nq=FILE"),
         (["suite=api_bank"], "Give data=FOLDER"),
         (["data=."], "are for a suite"),
-        (["samples=2", "temperature=0"], "would be the same"),
+        (["agent=model", "samples=2", "temperature=0"], "would be the same"),
     ],
 )
 def test_bad_options_are_named(options, message, capsys):

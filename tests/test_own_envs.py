@@ -70,6 +70,7 @@ def test_twenty_lines_train_evaluate_label_and_report_and_the_step_reward_reache
 ):
     assert len(LAMPS.splitlines()) <= 20
     own = [option for option in options if not option.startswith(("env.tasks", "env.max", "steps"))]
+    own.append("algo.estimator=grpo")  # It gives all of an episode's steps the advantage of its total.
     toolgym("train", f"env={lamps}", *own, "env.max_steps=6", "steps=1", "algo.standardise=false", "out=run")
     records = lines(tmp_path / "run/episodes/train-000001.jsonl")
     groups = [records[start : start + 4] for start in range(0, len(records), 4)]
@@ -170,8 +171,8 @@ def test_the_gift_may_be_wrapped_first_but_not_shipped_first():
         PRESETS["procedural"](play(env, task_id, [*calls, "Done."]).steps).terms
         for calls in ([wrap, look, ship], [look, ship, wrap])
     )
-    assert wrapped["order"] == wrapped["state"] == shipped["correctness"] == 1
-    assert (shipped["order"], shipped["state"]) == (pytest.approx(0.9725, abs=1e-4), 0)
+    assert wrapped["order"] == wrapped["state"] == wrapped["correctness"] == 1
+    assert [shipped[term] for term in ("correctness", "order", "state")] == pytest.approx([2 / 3, 0.895, 0], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +266,7 @@ def test_a_person_plays_and_sees_each_term(capsys, monkeypatch):
     toolgym("play", "filesystem", f"env.tasks={EXAMPLES / 'tasks.jsonl'}", "task=tidy")
     printed = capsys.readouterr().out
     terms = dict(re.findall(r"^ (\w+) .* (-?\d\.\d{3}) *$", printed, re.MULTILINE))
-    assert terms.keys() == {"format", "correctness", "order", "state", "error", "outcome", "total"}
+    assert terms.keys() == {"format", "correctness", "order", "state", "progress", "error", "outcome", "total"}
     assert terms["total"] == "2.650" and "current_directory_content" in printed and "Success" in printed
 
 
