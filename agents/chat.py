@@ -122,11 +122,8 @@ class Chat:
         known = [token for token in ids if token < self._vocabulary_size]
         return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
-    def shorten_results(self, messages: Sequence[Message], limit: int) -> list[Message]:
-        """Keep about `limit` tokens of each result. The middle goes, since an error's last line says the most."""
-        return [m | {"content": self._shorten(m["content"], limit)} if m["role"] == "tool" else m for m in messages]
-
-    def _shorten(self, text: str, limit: int) -> str:
+    def shorten(self, text: str, limit: int) -> str:
+        """Keep about `limit` tokens of a result. The middle goes, since an error's last line says the most."""
         if len(text.encode()) <= limit:
             return text
         ids = self._encode(_as_text(self._any_control, text))

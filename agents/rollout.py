@@ -74,7 +74,7 @@ class Agent:
 
     def _play(self, env: ToolEnv, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
         chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
-        env.shorten_results_with(partial(chat._shorten, limit=limits.max_result_tokens))
+        env.shorten_results_with(partial(chat.shorten, limit=limits.max_result_tokens))
         episode.messages, info = yield from _act(env, partial(env.reset, options={"task_id": job.task_id}))
         episode.tools = info["tools"]
         unread = chat.prompt(episode.messages, episode.tools, env.tool_listing)

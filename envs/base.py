@@ -162,7 +162,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
         """What the reference says after its calls."""
         return f"Which {turn.missing[0]} should I use?" if turn.missing else "Done."
 
-    def _has_demonstration(self, task: Task) -> bool:
+    def has_demonstration(self, task: Task) -> bool:
         """Whether `reference_actions(demonstrate=True)` shows how to solve the task, and does not merely answer."""
         return any(turn.reference or turn.missing or turn.demonstration is not None for turn in task.turns)
 

@@ -78,8 +78,8 @@ class MixedEnv(ToolEnv):
     def reference_actions(self, *, demonstrate: bool = False) -> Iterator[Action]:
         yield from self._parts[self._name].reference_actions(demonstrate=demonstrate)
 
-    def _has_demonstration(self, task: Task) -> bool:
-        return self._parts[task.id.partition("/")[0]]._has_demonstration(task)
+    def has_demonstration(self, task: Task) -> bool:
+        return self._parts[task.id.partition("/")[0]].has_demonstration(task)
 
     def shorten_results_with(self, shorten: Callable[[str], str]) -> None:
         for part in self._parts.values():

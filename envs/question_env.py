@@ -145,8 +145,8 @@ class QuestionEnv(ToolEnv):
     def closing_reply(self, turn: Turn) -> str:
         return self.answer_form.format(self.task.setup["answers"][0])
 
-    def _has_demonstration(self, task: Task) -> bool:
-        return super()._has_demonstration(task) or self._data_gives_route(task)
+    def has_demonstration(self, task: Task) -> bool:
+        return super().has_demonstration(task) or self._data_gives_route(task)
 
     def _data_gives_route(self, task: Task) -> bool:
         """Whether `_route_from_data` can demonstrate a task that has no reference. It must be cheap."""

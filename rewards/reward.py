@@ -66,11 +66,11 @@ class Reward:
     def _all_terms(self) -> dict[str, Term]:
         forgive = self.forgive_detours
         match = correctness.by_effect if self.match_by_effect else correctness.by_text
-        rules = {"any_working_order": self.any_working_order, "match_by_effect": self.match_by_effect}
+        ndcg = partial(order.score, any_working_order=self.any_working_order, match_by_effect=self.match_by_effect)
         return {
             "format": per_turn(format.score),
             "correctness": per_turn(partial(match, forgive_detours=forgive)),
-            "order": per_turn(partial(order.score, forgive_detours=forgive, **rules)),
+            "order": per_turn(partial(ndcg, forgive_detours=forgive)),
             "state": per_turn(state.score),
             "progress": progress.term,
             "error": per_turn(error.score),

@@ -118,7 +118,7 @@ def test_without_sound_findings_calls_are_not_paid():
 )
 def test_only_what_the_model_saw_is_found(shorten, recall):
     env = SearchEnv([RIVER])
-    env._shorten = shorten
+    env.shorten_results_with(shorten)
     episode = run(env, "0", ["Porto city source"], "?")
     assert episode.steps[-1]["metrics"]["recall"] == episode.steps[0]["progress"] == recall
     env.reset()
@@ -145,7 +145,7 @@ def test_a_solution_without_sums_is_demonstrated_as_its_text():
     solution = "By the symmetry of the figure, $x = \\boxed{4}$."
     rows = [{"problem": "Q?", "solution": f"[asy]\ndraw((0,0));\n[/asy]\n{solution}"}, {"problem": "Q?", "answer": 4}]
     with PythonEnv(rows, call_format="python") as env:
-        assert [env._has_demonstration(task) for task in env.tasks] == [True, False]
+        assert [env.has_demonstration(task) for task in env.tasks] == [True, False]
         episode = play_reference(env, "0", demonstrate=True)
         assert episode.success and episode.messages[-1]["content"] == solution
 
@@ -161,5 +161,5 @@ def test_a_search_is_demonstrated_by_the_question_and_the_missing_titles(call_fo
 
 def test_a_demonstration_never_answers_without_evidence():
     env = SearchEnv([RIVER | {"supporting_facts": None}])
-    assert env._has_demonstration(env.tasks["0"]) and not play_reference(env, "0", demonstrate=True).success
+    assert env.has_demonstration(env.tasks["0"]) and not play_reference(env, "0", demonstrate=True).success
     assert play_reference(SearchEnv([RIVER | {"answer": "yes"}]), "0", demonstrate=True).success

@@ -76,7 +76,7 @@ def test_an_unreadable_file_names_the_cause(tmp_path, content, message):
 
 
 def test_the_splits_of_a_file_part_it_whatever_its_order():
-    rows = [task([f"touch('{n}')"], id=str(n)) for n in range(20)]
+    rows = [task([f"touch('{n}')"], id=str(n), user=f"Make {n}.") for n in range(20)]
     parts = [set(FilesystemEnv(tasks=rows, split=name).tasks.ids) for name in ("train", "validation", "test")]
     assert [len(part) for part in parts] == [14, 2, 4]
     assert len(set.union(*parts)) == 20

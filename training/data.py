@@ -76,7 +76,7 @@ def _demonstrations(suite: Suite) -> Suite:
     options, train = suite.config, suite.tasks
     sample = list(train.sample())
     with suite.make_env() as env:
-        shown = list(filter(env._has_demonstration, sample))
+        shown = list(filter(env.has_demonstration, sample))
     if len(shown) == len(sample):
         return suite
     if not shown and options.tasks and "answers" in sample[0].setup:

@@ -23,12 +23,12 @@ class Demonstrator:
         if not task_ids:
             return []
         with suite.make_env() as env:
-            env.shorten_results_with(partial(self.chat._shorten, limit=self.limits.max_result_tokens))
+            env.shorten_results_with(partial(self.chat.shorten, limit=self.limits.max_result_tokens))
             traces = [self._trace(env, task_id) for task_id in task_ids]
         return traces
 
     def _trace(self, env: ToolEnv, task_id: str) -> Trace | None:
-        if not env._has_demonstration(env.tasks[task_id]):
+        if not env.has_demonstration(env.tasks[task_id]):
             return None
         episode = play_reference(env, task_id, demonstrate=True)
         if not episode.success or _found_nothing(episode):
