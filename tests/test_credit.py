@@ -97,6 +97,12 @@ def test_under_gigpo_a_failed_call_is_charged_to_its_own_step_even_when_all_succ
     assert recovered[1] < 0 < recovered[2] == direct[1]
 
 
+def test_under_gigpo_putting_off_a_penalty_earns_nothing():
+    group = [Score([-0.5, 0.05], {}, states=[*"st"]), Score([0, -0.5, 0.05], {}, states=[*"sst"])]
+    direct, delayed = estimators.gigpo(group)
+    assert delayed[0] < 0 < direct[0]
+
+
 def test_steps_share_a_state_whatever_the_order_of_changes_but_not_across_folders_or_reads():
     def last_state(*calls):
         return PRESETS["outcome"](run(task(["touch('a')"], {"d/": None}), *calls).steps).states[-1]

@@ -14,6 +14,8 @@ from toolgym.agents.trace import Trace
 from toolgym.training import defaults, guards
 from toolgym.training.config import AlgoConfig, TrainConfig
 from toolgym.training.defaults import Workload
+from toolgym.training.demonstrations import Demonstrator
+from toolgym.training.reinforce import Reinforcer
 from toolgym.training.warmup import Warmup, has_stopped_improving
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -125,6 +127,21 @@ def test_a_group_without_a_success_is_replaced_by_its_demonstration(options):
     assert all(episode["imitated"] and not any(episode["advantages"]) for episode in episodes)
     first, second = (row for row in lines(Path("run/metrics.jsonl")) if row["phase"] == "train")
     assert first["groups_imitated"] == 1 and second["loss"] < first["loss"]
+    assert summary("run")["imitated_groups"] == 14
+
+
+def test_a_demonstration_that_crashes_leaves_its_group_as_it_was_sampled(options, monkeypatch, capsys):
+    def crash(*arguments):
+        raise ConnectionError("The back end is gone.")
+
+    def break_demonstrations(*arguments):
+        monkeypatch.setattr(Demonstrator, "traces", crash)
+        return gather(*arguments)
+
+    gather = Reinforcer.gather
+    monkeypatch.setattr(Reinforcer, "gather", break_demonstrations)
+    toolgym("train", *options, "warmup.episodes=0", "steps=1", "out=run")
+    assert summary("run")["imitated_groups"] == 0 and "The back end is gone" in capsys.readouterr().out
 
 
 def test_a_bare_answer_is_never_imitated(model_folder):

@@ -37,6 +37,7 @@ class Progress:
     # For `base`, `reference` and each validated checkpoint, whether it solved each validation task.
     validations: dict[str, dict[str, bool]] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)  # Of the RL steps, for noticing a collapse.
+    imitated_groups: int = 0
     collapsed_at: int | None = None
 
     @property

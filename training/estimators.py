@@ -36,7 +36,7 @@ def gigpo(group: Group, *, standardise: bool = True) -> list[list[float]]:
     Steps are compared by their discounted returns, so a step that gained nothing ranks below one that did.
     """
     advantages = grpo(group, standardise=standardise)
-    returns = [_sums_to_end(score.steps, GIGPO_DISCOUNT) if score else [] for score in group]
+    returns = [_discounted_returns(score.steps) if score else [] for score in group]
     visits: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # By state and episode, the steps.
     for member, score in enumerate(group):
         for step, state in enumerate(score.states if score else ()):
@@ -92,6 +92,13 @@ def _trm_scores(score: Score | None) -> list[float]:
 
 def _sums_to_end(values: Sequence[float], discount: float = 1.0) -> list[float]:
     return list(itertools.accumulate(reversed(values), lambda later, value: value + discount * later))[::-1]
+
+
+def _discounted_returns(rewards: Sequence[float]) -> list[float]:
+    """Penalties are not discounted, or a useless call would be paid for putting them off."""
+    gains = _sums_to_end([max(0.0, reward) for reward in rewards], GIGPO_DISCOUNT)
+    losses = _sums_to_end([min(0.0, reward) for reward in rewards])
+    return [gain + loss for gain, loss in zip(gains, losses, strict=True)]
 
 
 def _for_every_step(group: Group, standings: Sequence[float]) -> list[list[float]]:

@@ -1,5 +1,6 @@
 """One step of RL: tasks -> episodes -> rewards -> advantages -> weights -> sampler."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 
 from ..agents.policy import Policy
 from ..agents.ranks import Ranks
-from ..agents.trace import Job, Rollout
+from ..agents.trace import Job, Rollout, Trace
+from ..envs import InputError
 from ..evals.actor import Actor
 from ..evals.build import Suite
 from ..evals.metrics import measure, score_all
@@ -27,6 +29,7 @@ from .policy_update import Example
 from .trm.during_rl import CallRewards, useful_calls_punished
 
 Member = TypeVar("Member")
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -138,11 +141,20 @@ class Reinforcer:
         """Put its task's demonstration in the place of each group without a success. Returns the groups replaced."""
         failed = [group for group in groups if _outcomes(batch, group) == {False}]
         task_ids = [batch.rollouts[group[0]].episode.task_id for group in failed]
-        traces = self._learner.policy.ranks.first(partial(self._demonstrator.traces, self._suite, task_ids))
+        traces = self._learner.policy.ranks.first(partial(self._demonstrate, task_ids))
         replaced = {group: trace for group, trace in zip(failed, traces, strict=True) if trace}
         for group, trace in replaced.items():
             batch.imitated[group[0] // batch.group_size] = Example.to_imitate(trace, self._algo.imitation or 0.0)
         return list(replaced)
+
+    def _demonstrate(self, task_ids: Sequence[str]) -> list[Trace | None]:
+        try:
+            return self._demonstrator.traces(self._suite, task_ids)
+        except InputError:
+            raise
+        except Exception as error:  # As in a rollout. If the fault lasts, the rollouts stop the run.
+            logger.warning("No group of this step is imitated: %s: %s", type(error).__name__, error)
+            return [None] * len(task_ids)
 
     def learn(self, step: int, batch: Batch) -> dict[str, float]:
         episodes = [rollout.episode for rollout in batch.rollouts]

@@ -31,14 +31,15 @@ def start(config: TrainConfig, data: Data, reward: Reward) -> None:
     asked = config.sampling.max_new_tokens
     hardware, chat = choose_defaults(config)
     defaults.fill_in_for_tasks(config, hardware, data)
-    examples = Warmup(config, data, Demonstrator(chat, Limits(**dataclasses.asdict(config.sampling)))).examples
+    warmup = Warmup(config, data, Demonstrator(chat, Limits(**dataclasses.asdict(config.sampling))))
     if config.dry_run:
-        print_trace(chat, examples[0])
+        print_trace(chat, warmup.examples[0])
         return
-    if not asked and (enough := defaults.reply_tokens(config, data, chat, examples)):
-        config.sampling.max_new_tokens = min(enough, hardware.max_new_tokens)
 
     ranks, hashes = join(hardware.device), data.hashes(config)
+    examples = ranks.first(lambda: warmup.examples)  # A tool's results may vary, and the ranks must agree.
+    if not asked and (enough := defaults.reply_tokens(config, data, chat, examples)):
+        config.sampling.max_new_tokens = min(enough, hardware.max_new_tokens)
     own = dataclasses.asdict(config) | hashes
     for name in (name for other in ranks.gather(own) for name in own if other[name] != own[name]):
         raise InputError(

@@ -106,7 +106,7 @@ class Trainer:
         config = self.config
         if config.warmup.episodes is not None:
             return config.warmup.episodes
-        if self.data.transcripts or not self.warmup.is_possible:
+        if self.data.transcripts or not self.ranks.first(lambda: self.warmup.is_possible):
             return len(self.data.transcripts)
         # Under PPO a group may be a single episode, which would understate what the model can learn from.
         size = max(4, config.algo.group_size or 0)
@@ -220,6 +220,7 @@ class Trainer:
         with uninterrupted():
             metrics = loop.learn(self.state.step, batch)
             self.state.step += 1
+            self.state.imitated_groups += len(batch.imitated)
             self.folder.write_episodes(f"train-{self.state.step:06d}", batch.rollouts, batch.scores, batch.extras)
             self.folder.log("train", self.state.step, metrics, conversation(batch.rollouts[0].episode.messages))
             self._watch_for_collapse(metrics)
@@ -289,6 +290,7 @@ class Trainer:
                 "steps": self.state.step,
                 "warmup_episodes": self.state.warmup_episodes,
                 "best_checkpoint": best and best.name,
+                "imitated_groups": self.state.imitated_groups,
                 "kept_weights": kept,
                 "collapsed_at": self.state.collapsed_at,
                 "model": self.config.model,
