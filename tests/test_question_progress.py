@@ -79,13 +79,61 @@ def test_the_answer_stands_for_every_intermediate_value():
         assert env.tasks["0"].intermediates == ("24", "72")
         direct = run(env, "0", ["print(f'${72 * 2:.2f} in all')", "24"], "\\boxed{144}")
         assert direct.steps[-1]["achieved"] == [[0, 1, 2], []] and total(direct) == pytest.approx(2.65)
-        partial = run(env, "0", ["48", "3", "48 / 2", "24 + 48, 5"], "\\boxed{1}")
+        partial = run(env, "0", ["48", "3", "48 / 2", "24 + 48, 24"], "\\boxed{1}")
         assert partial.steps[-1]["achieved"] == [[], [], [0], [1]]
 
 
-def test_a_printed_formula_can_be_the_answer():
-    with PythonEnv([{"problem": "Simplify the root of 12.", "answer": "2\\sqrt{3}"}]) as env:
-        assert run(env, "0", ["2", "12 ** 0.5"], "?").steps[-1]["achieved"] == [[], [0]]
+@pytest.mark.parametrize(
+    ("answer", "showing", "junk"),
+    [
+        (
+            "72",
+            [
+                "print(f'Total: {48 + 24} clips in 2 months')",
+                "print(48 / 2, 48 + 24)  # 72",
+                "print(48 + 24); print('Done in 1 step')",
+                "import numpy; numpy.sum([48, 24])",
+                "max(3, 72)",
+            ],
+            [
+                "72",
+                "print(72.0)",
+                "print(70, 71, 72)",
+                "x = 72; print(f'{x:.2f}')",
+                "print('The answer is 72.')",
+                "print('=' * 9); print('It is ' + str(72), '%d' % 72, '{}'.format(int(72)))",
+                "print(*range(70, 75))",
+                "for n in range(70, 75): print(n)",
+                "print(72, 1 + 1)",
+            ],
+        ),
+        ("2", ["4 / 2", "x = 4; x //= 2; x"], ["2"]),
+        ("-5", ["3 - 8"], ["-5"]),
+        (
+            "\\frac{3}{8}",
+            ["3 / 8", "from fractions import Fraction as F; F(1, 8) + F(1, 4)", "import sympy; sympy.Rational(6, 16)"],
+            ["print('3/8')", "0.375", "print(r'\\frac{3}{8}')"],
+        ),
+        (
+            "2\\sqrt{3}",
+            ["12 ** 0.5", "import sympy; print('The side:', sympy.sqrt(12)); print('Done in 1 step')"],
+            ["2", "print('2*sqrt(3)')", "import sympy\nfor n in (12, 13): print(sympy.sqrt(n))"],
+        ),
+        ("(3, 4)", ["divmod(19, 5)"], ["(3, 4)"]),
+    ],
+)
+def test_a_call_shows_one_value_that_it_computed(answer, showing, junk):
+    with PythonEnv([{"problem": "Q?", "answer": answer}]) as env:
+        episodes = {code: run(env, "0", [code], "?") for code in showing + junk}
+    assert not any(episode.calls[0]["error"] for episode in episodes.values())
+    assert [code for code, episode in episodes.items() if episode.steps[0]["progress"]] == showing
+
+
+def test_guesses_earn_less_than_work():
+    with PythonEnv([CLIPS]) as env:
+        guesses = [f"print{tuple(range(start, start + 5))}" for start in (20, 70, 140)]
+        assert total(run(env, "0", guesses, "\\boxed{5}")) < total(run(env, "0", ["48 / 2"], "\\boxed{5}"))
+        assert total(run(env, "0", ["print(144)"], "\\boxed{144}")) <= total(run(env, "0", [], "\\boxed{144}")) < 2.65
 
 
 class Lookup(QuestionEnv):
@@ -141,13 +189,15 @@ def test_a_demonstration_keeps_to_the_step_limit():
         assert episode.success and len(episode.calls) == 1 and "= $144 in all" in episode.messages[-1]["content"]
 
 
-def test_a_solution_without_sums_is_demonstrated_as_its_text():
-    solution = "By the symmetry of the figure, $x = \\boxed{4}$."
-    rows = [{"problem": "Q?", "solution": f"[asy]\ndraw((0,0));\n[/asy]\n{solution}"}, {"problem": "Q?", "answer": 4}]
-    with PythonEnv(rows, call_format="python") as env:
-        assert [env.has_demonstration(task) for task in env.tasks] == [True, False]
-        episode = play_reference(env, "0", demonstrate=True)
-        assert episode.success and episode.messages[-1]["content"] == solution
+def test_only_a_solution_with_a_sum_that_can_run_is_demonstrated():
+    marks = ["", "<<4=4>>", "<<2*x=4>>", "<<2(1+1)=4>>", "<<(2+2=4>>", "<<02+2=4>>", "<<50%*8=4>>", "<<(9 - 1)*.5=4>>"]
+    rows = [
+        {"problem": "Q?", "solution": f"By the symmetry of the figure, it is {mark}\\boxed{{4}}."} for mark in marks
+    ]
+    with PythonEnv([{"problem": "Q?", "answer": 4}, *rows]) as env:
+        assert [task.id for task in env.tasks if env.has_demonstration(task)] == ["8"]
+        episode = play_reference(env, "8", demonstrate=True)
+        assert episode.success and [call["output"] for call in episode.calls] == ["4.0"]
 
 
 @pytest.mark.parametrize("call_format", ["hermes", "python", "toolrl", "search_r1"])

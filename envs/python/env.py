@@ -15,11 +15,12 @@ from ..tools import tool
 from ..types import Call, CallRecord, Info, Task
 from . import maths
 from .generator import GeneratedProblems
-from .numerals import is_close, last_lines, printed_values, value_of
+from .numerals import is_close, value_of
 from .prose import stated_answer
 from .sandboxes import open_sandbox
 from .session import CORES, Limits, Result, Session
-from .solutions import intermediates_of, steps_of
+from .shown import Shown
+from .solutions import has_sum, intermediates_of, steps_of
 
 _ASKS_PERCENTAGE = re.compile(r"\b(?:what|the|a|in) percent", re.IGNORECASE)
 _MARKED_LINE = re.compile(r"(?:^[#* ]*+(?:final )?answer\**+:\**+|####)[ \t]*+(?=\S)", re.IGNORECASE)
@@ -142,18 +143,18 @@ class PythonEnv(QuestionEnv):
         return [*self.task.intermediates, "answer"]
 
     def findings(self, call: CallRecord) -> set[Hashable]:
-        """The intermediate values that a call printed. The answer stands for all of them, whatever the route."""
-        printed = printed_values(call["output"])
+        """The needed value that a call shows. The answer stands for all of them, whatever the route."""
+        shown = Shown(call["arguments"].get("code", ""), call["output"])
 
         def shows(number: str) -> bool:
             wanted = value_of(number)
-            return wanted is not None and any(is_close(value, wanted) for value in printed)
+            return wanted is not None and shown.value is not None and is_close(shown.value, wanted)
 
         golds = self.task.setup["answers"]
         if all(value_of(gold) is not None for gold in golds):
             shows_answer = any(map(shows, golds))
         else:
-            shows_answer = any(map(self.grade, {*last_lines(call["output"]), *map(str, printed)}))
+            shows_answer = any(self.grade(str(reading)) for reading in (shown.line, shown.value) if reading is not None)
         return set(self._needed_findings() if shows_answer else filter(shows, self.task.intermediates))
 
     def _with_solution(self, task: Task, fields: Mapping[str, Any]) -> Task:
@@ -162,7 +163,8 @@ class PythonEnv(QuestionEnv):
         return replace(task, solution=solution, intermediates=intermediates)
 
     def _data_gives_route(self, task: Task) -> bool:
-        return bool(task.solution)
+        """A demonstration without a call would teach the model to leave the tool alone."""
+        return has_sum(task.solution)
 
     def _route_from_data(self) -> Iterator[tuple[str, Call | None]]:
         for words, code in steps_of(self.task.solution, self.closing_reply(self.task.turns[0]), self._step_limit - 1):

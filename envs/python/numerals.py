@@ -16,8 +16,7 @@ _NUMBER = re.compile(rf"-?(?:{DIGITS})(?:[eE][-+]?\d{{1,3}}|/\d++)?")
 _MENTIONED = re.compile(rf"(?:{DIGITS})(?:/\d++)?|\b(?:{'|'.join(NUMBER_WORDS)})\b")
 # One that stands by itself, unlike the 3 of x**3 or sqrt(3).
 _PRINTED = re.compile(rf"(?<![\w./*^-])(?<![a-z]\()(?>{_NUMBER.pattern})(?![\w/*^])")
-# A call that prints a long list would hit any value by chance, so only its last few values can be a finding.
-_VALUES_READ = 5
+_FRACTION_REPR = re.compile(r"\bFraction\((-?\d++), (\d++)\)")
 
 
 def value_of(text: str) -> Fraction | None:
@@ -35,17 +34,10 @@ def numbers_in(text: str) -> set[Fraction]:
     return {value for value in values if value is not None}
 
 
-def last_lines(output: str) -> list[str]:
-    return [line.strip() for line in output.strip().splitlines()[-_VALUES_READ:]]
-
-
 def printed_values(output: str) -> list[Fraction]:
-    """The last numbers of a program's output. Of a line with words, such as "Day 2: 30 km", only the last counts."""
-    numbers: list[str] = []
-    for line in last_lines(output):
-        found = _PRINTED.findall(line)
-        numbers += found[-1:] if re.search("[a-zA-Z]{2}", line) else found if len(found) <= _VALUES_READ else []
-    return [value for value in map(value_of, numbers[-_VALUES_READ:]) if value is not None]
+    """The numbers that stand by themselves in a program's output, in their order."""
+    values = map(value_of, _PRINTED.findall(_FRACTION_REPR.sub(r"\1/\2", output)))
+    return [value for value in values if value is not None]
 
 
 def is_close(printed: Fraction, wanted: Fraction) -> bool:

@@ -7,9 +7,9 @@ from ..answers import find_boxes
 from .numerals import numbers_in, value_of
 
 _SUM = re.compile(r"<<([^<>=]*+)=([^<>=]*+)>>")
-_OPERATION = re.compile(r"[\d.)]\s*+[-+*/]")
+_OPERAND = r"[-+( ]*+(?:\d*+\.\d++|[1-9]\d*+\.?|0)[) ]*+"
+_ARITHMETIC = re.compile(rf"{_OPERAND}(?:(?:\*\*|//|[-+*/]){_OPERAND})++", re.ASCII)
 _FINAL_LINE = re.compile(r"^(?:####|A:).*\Z", re.MULTILINE)
-_DIAGRAM = re.compile(r"\[asy\].*?(?:\[/asy\]|\Z)\s*", re.DOTALL)
 
 
 def intermediates_of(solution: str, question: str, answer: str) -> tuple[str, ...]:
@@ -19,11 +19,20 @@ def intermediates_of(solution: str, question: str, answer: str) -> tuple[str, ..
     return tuple(result for value, result in results.items() if value not in known)
 
 
+def has_sum(solution: str) -> bool:
+    """Whether the solution marks a sum that can run as Python."""
+    return any(_can_run(code) for code, _ in _SUM.findall(solution))
+
+
+def _can_run(code: str) -> bool:
+    return bool(_ARITHMETIC.fullmatch(code)) and code.count("(") == code.count(")")
+
+
 def steps_of(solution: str, boxed_answer: str, max_sums: int) -> Iterator[tuple[str, str | None]]:
     """The solution's text up to each sum, with that sum as code, and last the rest of it with a boxed answer."""
-    text = _FINAL_LINE.sub("", _DIAGRAM.sub("", solution))
+    text = _FINAL_LINE.sub("", solution)
     start = 0
-    for found in [found for found in _SUM.finditer(text) if _OPERATION.search(found[1])][:max_sums]:
+    for found in [found for found in _SUM.finditer(text) if _can_run(found[1])][:max_sums]:
         # The currency sign in `= $<<2*5=10>>10` belongs with the result, after the call.
         lead = text[start : found.start()].removesuffix("$")
         yield _SUM.sub("", lead).strip(), found[1].strip()
