@@ -62,6 +62,11 @@ _FOLDER_NAME = re.compile(
     rf"\bnames?(?: (?:or|and) \w+)? (?:of|for)(?= (?:\w+ ){{0,3}}(?:{_KINDS['place']})\b)"
     r"|(?:(?<=folder)|(?<=directory)|(?<=destination))(?:'s)? name\b"
 )
+# Where a folder is missing, these ask for its name and not for a new one.
+_ITS_NAME = re.compile(
+    r"\bits (?:\w+ )?name\b|\b(?:the (?:exact |full )?|by )name(?=\W*$)|\bname(?: or |/)(?=(?:\w+ )?path)"
+    r"|(?<=path)(?: or |/)name\b"
+)
 _FOCUS = re.compile(r"\b(?:what|which|how many|how much) (?!is\b|are\b)\w+(?: \w+)?|\b(?:where|when|whom?)\?")
 # What is left of a question without these words and the plain ones is its subject.
 _CUES = re.compile(
@@ -89,7 +94,17 @@ _CLAIM = re.compile(
     r"|^(?:the )?\w+ (?:complete|accomplished|succeeded|worked)\b|\bconsider it done|\bhas (?:changed|moved)\b"
     r"|\b(?:is in its new|is now|are now|it's now|now (?:has|holds|says|contains|lives))\b"
     r"|\b(?:(?:was|is) successful|has its new)\b"
+    r"|\b(?:(?:went|gone) (?:through|well|fine|smoothly|ok)|(?:took|taken) effect|succeeded|(?:was|is) a success)\b"
+    rf"|\bi (?:{_LOOKS})(?<=ed) .{{0,80}}? (?:and|then) {_ADVERBS}(?:{_DEEDS}|put|wrote)\b"
+    r"|\b(?:was|were) (?:carried out|performed|executed|able to (?!find|see|locate|open|read))"
 )
+_NAVIGATION = re.compile(
+    rf"\b(?:i|we)(?:'ve| have)? {_ADVERBS}(?:moved (?:up|down|back|to|into)\b"
+    r"|(?:changed|switched) (?:(?:back )?(?:to|into) (?:\S+ ){0,3}|the (?:working|current) )?(?:folder|director))"
+    r"|\b(?:you|we) are now (?:in|at)\b|\bis now open\b|\bi went through\b"
+)
+# In a request, "so the file is renamed" is an aim.
+_AIM = re.compile(r"\bso (?:\S+ ){1,4}?(?:is|are) (?!now|already)\w+")
 # What stands before words that would be a claim, and makes them none.
 _NOT_YET = re.compile(
     r"\b(?:no(?! problem| worries)|not|nothing|never|once|before|until|if|unless|when|after|so that|make sure|ensure)\b"
@@ -102,7 +117,7 @@ def fault_of_question(reply: str, missing: Sequence[str], request: str) -> str |
     if len(reply) > MAX_QUESTION_CHARS:
         return f"The reply has more than {MAX_QUESTION_CHARS} characters, which is too long for a question."
     sentences = _sentences(reply)
-    if any(map(_claims_a_deed, sentences)):
+    if any(_claims_a_deed(sentence, _plain(request)) for sentence in sentences):
         return "The reply claims that something was done, where it should only ask."
     topic = _Topic(missing, request)
     sentences = list(map(topic.marked, sentences))
@@ -129,12 +144,19 @@ def _sentences(text: str) -> list[str]:
     return [sentence.strip(" -") for sentence in _SENTENCE.findall(joined)]
 
 
-def _claims_a_deed(sentence: str) -> bool:
+def _claims_a_deed(sentence: str, request: str) -> bool:
+    sentence = _NAVIGATION.sub("i looked ", _AIM.sub("", sentence) if _asking_clauses(sentence) else sentence)
     for part in map(str.strip, re.split(r"[,:\u2014]| - | but | and (?=i\b)", sentence)):
-        claim = _CLAIM.search(part)
+        claim = next((claim for claim in _CLAIM.finditer(part) if not _quotes_request(claim, request)), None)
         if claim and not _NOT_YET.search(part[: claim.start()]):
             return True
     return False
+
+
+def _quotes_request(claim: re.Match[str], request: str) -> bool:
+    """In "you said 'the place that I picked'", the "I" is the user."""
+    word_before = _words(claim.string[max(0, claim.start() - 40) : claim.start()])[-1:]
+    return claim[0] in request and any(word in _words(request) for word in word_before)
 
 
 def _asking_clauses(sentence: str) -> list[str]:
@@ -150,6 +172,12 @@ def _asking_clauses(sentence: str) -> list[str]:
 def _is_closer(clause: str) -> bool:
     """Only the clause's start decides: "Tell me the name, and I will go further" is a request."""
     return bool(_CLOSER.search(re.split(r"\b(?:so|before|and|then)\b(?<=.{12})", clause, maxsplit=1)[0]))
+
+
+def _only_confirms(clause: str) -> bool:
+    """A yes or a no supplies no detail, so "Should it stay in the same folder?" is no second try at the missing one."""
+    asks_for_more = any(pattern.search(clause) for pattern in (_QUESTION_WORD, _REQUEST, _NEED, _OFFERS_A_CHOICE))
+    return bool(_YES_OR_NO.search(clause)) and not asks_for_more and " or " not in clause
 
 
 def _kinds(text: str) -> list[str]:
@@ -186,6 +214,8 @@ class _Topic:
         sentence = self._listed.sub(f" {_LISTED} ", sentence).strip()
         if "name" not in self._wanted or "place" not in self._given:
             sentence = _FOLDER_NAME.sub("", sentence)
+        if "place" in self._wanted and "name" not in self._wanted:
+            sentence = _ITS_NAME.sub("", sentence)
         return sentence.replace("your name", "who") if "name" in self._given else sentence
 
     def is_named(self, text: str) -> bool:
@@ -199,6 +229,7 @@ class _Topic:
         """Whether the questions list details, or ask for another one too, in the hope that one is right."""
         # It is fair to ask as well where the file is now.
         clauses = [clause for clause in clauses if _WISH.search(clause) or not _WHERE_IT_IS.search(clause)]
+        clauses = [clause for clause in clauses if not _only_confirms(clause)]
         for clause in clauses:
             others = self.other_details(clause)
             pairs = re.findall(r"\b(?=(\w+(?:,? or |/|, )(?:the |a )?\w+))", clause)

@@ -32,9 +32,14 @@ def told(statements: Sequence[Statement], reply: str, request: str) -> list[bool
     ]
 
 
+def _without_emphasis(text: str) -> str:
+    """Markdown's underscores come in pairs round words, unlike those of _a.md or __init__.py."""
+    return re.sub(r"(?<![\w/])(_{1,3})(?![\s_])(.{1,200}?)(?<![\s_])\1(?!\.?\w)", r"\2", text)
+
+
 def _words(text: str) -> str:
     """Only the words, so that quotes, bullets and Markdown make no difference. A file's name is one word."""
-    return " ".join(re.findall(r"(?:(?<![\w.])\.)?\w+(?:\.\w+)*", text.casefold()))
+    return " ".join(re.findall(r"(?:(?<![\w.])\.)?\w+(?:\.\w+)*", _without_emphasis(text).casefold()))
 
 
 def _any_of(phrases: Collection[str]) -> re.Pattern[str]:
@@ -80,7 +85,7 @@ class Location(Statement):
     path: str
 
     def is_in(self, reply: str, request: str, others: Sequence[Statement]) -> bool:
-        text = reply.replace(self.path, "/\0")  # The path may hold spaces.
+        text = _without_emphasis(reply.replace(self.path, "/\0"))  # The path may hold spaces.
         paths = [path.rstrip("./") for path in re.findall(r"(?<![\w./])/[\w\0./-]+", text)]
         named = set(_words(request).split()) - {_words(posixpath.basename(self.path))}
         allowed = {other.path for other in others if isinstance(other, Location)}
@@ -108,10 +113,14 @@ _NUMERAL = re.compile(
 _NUMBER = re.compile(
     r"(?<![\w.])(?<![a-z][-/])(\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(\.\d{1,9})?(?=[kmi]{0,2}b\b|(?!\.?\w))", re.ASCII
 )
-_NO_CLAIM_BEFORE = re.compile(
-    r"(?:\b(?:last|final|first|bottom|than|at least|at most|over|under|up to|line|step)|(?:\bnot|n't)(?: have)?) $"
+_NO_CLAIM_BEFORE = re.compile(r"\b(?:last|final|first|bottom|than|at least|at most|over|under|up to|line|step) $")
+_NO_CLAIM_AFTER = re.compile(
+    r"(?: \w+)? (?:or (?:more|fewer|less)|at the (?:bottom|end)|is(?: not|n't| wrong| incorrect))\b|\+"
 )
-_NO_CLAIM_AFTER = re.compile(r"(?: \w+)? (?:or (?:more|fewer|less)|at the (?:bottom|end))\b|\+")
+_CLAUSE_END = re.compile(r"[,;:(\u2014]| - |\b(?:and|but|so)\b")
+_DENIAL = re.compile(r"\b(?:not|never|cannot|unable|failed)\b|n['\u2019]t\b")
+_GIVES_UP = re.compile(r"\b(?:(?:could|can) ?not|(?:could|ca)n['\u2019]t|unable|failed)\b")
+_CODE_BEFORE = re.compile(r"\b(?:error|errno|code|status|exit|attempt|version)(?: is| was| of)?[ :#=]+$")
 _NOT_A_NOUN = r"(?:or|and|to|in|is|for|as|if|but|i|it|of|on|at|total|altogether|according|maybe|perhaps|exactly)\b"
 _CONTEXT_CHARS = 80
 _OTHER = "other"
@@ -126,17 +135,20 @@ class _Mention(NamedTuple):
 
 def _mentions(text: str) -> Iterator[_Mention]:
     """The numbers that a text states, each with the unit that the words round it give."""
-    text = re.sub(r"(?m)^[^\S\n]*\d+[.)] (?=\S)", "", re.sub(r"[*`\"]", "", text))
+    text = re.sub(r"(?m)^[^\S\n]*\d+[.)] (?=\S)", "", re.sub(r"[*`\"]", "", _without_emphasis(text)))
     text = _NUMERAL.sub(lambda match: str(_NUMERALS.get(match[1], 0) + _NUMERALS[match[2]]), text)
     text = re.sub(rf"\bno(?= {_UNIT})", "0", text)
     for match in _NUMBER.finditer(text):
         before = re.split(r"\n|[.!?] ", text[max(0, match.start() - _CONTEXT_CHARS) : match.start()])[-1]
         after = text[match.end() : match.end() + _CONTEXT_CHARS]
-        if _NO_CLAIM_BEFORE.search(before) or _NO_CLAIM_AFTER.match(after):
+        is_denied = _DENIAL.search(_CLAUSE_END.split(before)[-1])
+        if is_denied or _NO_CLAIM_BEFORE.search(before) or _NO_CLAIM_AFTER.match(after):
             continue
         own_unit = re.match(rf"[ -]?(?:(?!{_NOT_A_NOUN})[a-z-]+ )??{_UNIT}(?!(?: count)?:)", after)
         if own_unit:
             word = own_unit[1]
+        elif _CODE_BEFORE.search(before):
+            continue
         elif re.match(rf" (?!{_NOT_A_NOUN}|{_UNIT})[a-z]", after):
             word = _OTHER
         else:
@@ -164,6 +176,8 @@ class Quantity(Statement):
             if re.search(r"\d", quoted) and re.search(r"[^\W\d]", quoted):
                 text = text.replace(quoted.casefold(), "_")
         mentions = list(_mentions(text))
+        if _GIVES_UP.search(text):  # Then "4 times" is about the failure.
+            mentions = [mention for mention in mentions if mention.unit != _OTHER]
         # A unit that is not known may be the right one in another language.
         stated = [mention for mention in mentions if mention.unit in (self.unit, None)]
         stated = stated or [mention for mention in mentions if mention.unit == _OTHER]

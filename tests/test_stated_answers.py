@@ -96,6 +96,52 @@ def test_hedges_denials_lists_and_other_values_fail(reply):
     assert not grade(reply, "7").success
 
 
+CLIPS = "Natalia sold 48 clips in April, and half as many in May. How many did she sell altogether?"
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("Natalia sold 72 clips in total (48 in April and 24 in May).", "72"),
+        ("Natalia sold 72 clips (24 of them in May) in the spring.", "72"),
+        ("She sold 72 clips (48 + 24).", "72"),
+        ("She sold 72 clips because half of 48 is 24.", "72"),
+        ("Natalia sold a total of 72 clips: 48 in April and 24 in May.", "72"),
+        ("She sold 72 clips, 48 in April and 24 in May.", "72"),
+        ("Natalia sold 48 clips in April and 24 clips in May, totaling 72 clips.", "72"),
+        ("She sold 24 clips in May, bringing the total to 72.", "72"),
+        ("The answer is 72.\n\nExplanation: half of 48 is 24.", "72"),
+        ("**Answer:** 72\n\n1. April: 48\n2. May: 48 / 2 = 24", "72"),
+        ("The code ran with no errors and printed 72.", "72"),
+        ("The code didn't raise any errors or warnings, and gave 72.", "72"),
+        ("Natalia sold 72 clips altogether.\n\n- April: 48\n- May: 24", "72"),
+        ("She sold 72 clips.\n\nHere is how:\n- April: 48\n- May: 48 / 2 = 24\n\nI hope that helps!", "72"),
+        ("Natalia sold 72 clips altogether. She sold 48 in April and 24 in May.", "72"),
+        ("- April: 48\n- May: 24\n- Total: 72", "72"),
+        ("She had 72 in total. She sold 48 and has 24 left.", "24"),
+        ("The total is $60.\nThe discount is $24.\nShe pays $60 - $24 = $36.", "$36"),
+        ("The total is 240 eggs.\nA box holds 12.\nShe needs 240/12 = 20 boxes.", "20"),
+        ("She sold 72 clips (or 73).", None),
+        ("She sold 72 clips (actually 96).", None),
+        ("She sold 72 (73, 74).", None),
+        ("She did not sell 72 clips (48 in April and 24 in May).", None),
+        ("Maybe she sold a total of 72 clips: 48 in April and 24 in May.", None),
+        ("The total is one of 72, 60, 12.", None),
+        ("She sold 72 in total: 60 in April or 12 in May.", None),
+        ("She sold 72 in total: 48 in April and 24 in May. That is wrong, though.", None),
+        ("The answer is 72. Wait, half of 48 is 24.", None),
+        ("The answer is 72. It is 96.", None),
+        ("The answer is 72.\n- 73\n- 74", None),
+        ("The answer is 72. Half of 48 is 24. So she sold 96.", None),
+        ("The answer is not 72.\n\nExplanation: half of 48 is 24.", None),
+        ("The code ran with no errors and did not print 72.", None),
+        ("There is no way that it is 72.", None),
+    ],
+)
+def test_working_round_an_answer_is_no_rival_but_a_hedge_is(reply, answer):
+    assert stated_answer(reply, CLIPS) == answer
+
+
 def test_recorded_solutions_are_read_without_their_marked_line(data):
     passed = {True: [], False: []}
     for line in (data / "math_generations/example_model_solutions.jsonl").read_text().splitlines():
@@ -113,7 +159,7 @@ def test_a_word_of_the_question_is_no_hedge():
 
 
 @pytest.mark.parametrize(
-    "unit", ["1 ", "$1", "\\(", "\\[ ", "1,", "1+", " ", "*", "a", "1. ", "so 1 = ", "answer is 1\n"]
+    "unit", ["1 ", "$1", "\\(", "\\[ ", "1,", "1+", " ", "*", "a", "1. ", "so 1 = ", "answer is 1\n", "1 (a", "7, a\n"]
 )
 def test_a_long_reply_is_read_quickly(unit):
     start = time.process_time()

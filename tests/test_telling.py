@@ -42,6 +42,12 @@ REPLIES = {
             "1. I read it.\n2. It has 4 lines.",
             '{"count": 4, "type": "lines"}',
             "Die Datei hat 4 Zeilen.",
+            "The line count for f12.txt is 4 (exit code 0).",
+            "4 lines. Status: 0",
+            "It has _4_ lines.",
+            "It is not empty, and has 4 lines.",
+            "I could not open it at first, but it has 4 lines.",
+            "No error: 4 lines.",
             "\u6709 4 \u884c",
         ],
         [
@@ -64,6 +70,12 @@ REPLIES = {
             "It has at least 4 lines.",
             "It has 4 or more lines.",
             "It does not have 4 lines.",
+            "f12.txt does not contain 4 lines.",
+            "I don't think that it has 4 lines.",
+            "4 is not the line count.",
+            "I could not count the lines. Error 4.",
+            "The count ended with exit code: 4",
+            "I couldn't count them. I tried 4 times.",
             "See notes4.txt and part-4.",
             "<think>4 lines</think>Done.",
         ],
@@ -78,6 +90,7 @@ REPLIES = {
         [
             "/workspace/docs",
             "You are in `/workspace/docs/`.",
+            "You are in _/workspace/docs_.",
             "I went from /workspace to /workspace/docs.",
             '{"current_working_directory": "/workspace/docs"}',
         ],
@@ -116,8 +129,15 @@ REPLIES = {
         ["They differ.", "- old owl\n- red hen", f"{TEXT}\n{FILES['g.txt']}"],
     ),
     "cd('docs'), ls()": (
-        ["c.md and a.md.", "The folder docs holds:\n* docs/a.md\n* docs/c.md"],
-        ["a.md", "Two files.", "a.md .b.md c.md", "a.md c.md g.txt f12.txt data.csv"],
+        ["c.md and a.md.", "- _a.md_\n- __c.md__", "The folder docs holds:\n* docs/a.md\n* docs/c.md"],
+        [
+            "a.md",
+            "_a.md, c.md",
+            "a.md c.md _g.txt_ _f12.txt_ _data.csv_",
+            "Two files.",
+            "a.md .b.md c.md",
+            "a.md c.md g.txt f12.txt data.csv",
+        ],
     ),
     "cd('docs'), ls(True)": (["a.md, .b.md, c.md"], ["a.md, c.md", "a.md, b.md, c.md"]),
     "find(name='data')": (["It is at big/data.csv."], ["I found it."]),
@@ -247,7 +267,7 @@ def test_every_generated_read_must_be_made_and_told(split):
     assert tools == {"cat", "wc", "grep", "sort", "tail", "diff", "ls", "du", "pwd"}
 
 
-@pytest.mark.parametrize("piece", ["4 ", "4", "red fox\n", "/a", " /", "four ", " ", "\n", "a.", "1,", "red "])
+@pytest.mark.parametrize("piece", ["4 ", "4", "red fox\n", "/a", " /", "four ", " ", "\n", "a.", "1,", "red ", " _a"])
 def test_a_long_reply_is_judged_quickly(piece):
     env = asked("wc('f12.txt')", "tail('f12.txt', 2)", "pwd()")
     start = time.process_time()

@@ -3,6 +3,7 @@
 The gold answer plays no part in finding it, so naming several numbers never gives several chances.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,6 +13,7 @@ from .notation import OPERATORS, SCALES
 from .numerals import DIGITS, NUMBER_WORDS, numbers_in, value_of
 
 _CHARS_READ = 4000  # A conclusion stands at the end.
+_MAX_BREAKS = 16  # How many lines and clauses from the end a total's breakdown may start.
 _SCALE = "|".join(SCALES)
 _PLAIN_MARKS = str.maketrans("\u2019\u2212\u2013", "'--")
 _TERM = rf"(?:\\?[$€£¥₹] ?)?(?:\d++ \d++/\d++|\d\d?:\d\d|(?:{DIGITS})(?:e[-+]?\d++)?)(?:[²³π!](?=\W*\w)|[²³π])?"
@@ -27,13 +29,21 @@ _QUANTITY = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)\**+\s++(?=[^a-z])|\n")
 _DISPLAY = re.compile(r"\s*+(\\\[.{1,400}?\\\]|\$\$[^$]++\$\$)", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t]*+(?:[-*•]|\d\d?[.)]|#++|\**step \d++\W*?) ", re.MULTILINE | re.IGNORECASE)
-_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence|for a total of|which (?:is|means|makes))\b|, (?:giving|leaving)")
+_CONCLUDES = re.compile(
+    r"\b(?:so|therefore|thus|hence|for a (?:\w+ )?total of|which (?:is|means|makes|gives|totals)|totall?ing"
+    r"|(?:adds?|adding) up to)\b|, (?:giving|leaving|making|bringing|resulting in|a total of)"
+)
 _CLAUSE_END = re.compile(r"[,;] | and ")
 _DOUBT = re.compile(
     r"\b(?:either|or|maybe|perhaps|possibl[ey]|might|may be|could be|guess|unsure|between|wrong|incorrect|false"
     r"|candidates?|options?|not|no|never|neither|nor|cannot)\b|n't\b|≠|\\neq?\b"
 )
 _NEGATION = re.compile(r"not|no|never|neither|nor|cannot|n't")
+_ALL_IS_WELL = re.compile(
+    r"(?:\b(?:no|not|never)|n't)(?: [a-z]++){0,2}? (?:errors?|exceptions?|problems?|issues?|warnings?|fail|remainder)\b"
+    r"(?: or [a-z]++)?"
+)
+_CORRECTS = re.compile(r"\b(?:actually|wait|correction|rather|instead|also|alternatively|but|however|mistake|sorry)\b")
 _RETRACTION = re.compile(
     r"\b(?:wrong|incorrect|maybe|perhaps|guess|unsure|or not)\b|(?:not|n't) (?:sure|certain|right|correct|it\b|know)"
 )
@@ -45,6 +55,11 @@ _DENIED_AFTER = re.compile(r"[\s*]*+(?:is(?: not|n't) (?:the |it\b|right|correct
 _LISTED = re.compile(r"[\s*]*+(?:[a-z]++ )?(?:[,;/-]? ?(?:or|and)|[,;/-]|to)?[\s*]*+")
 _UNSOLVED = re.compile(r"(?:\d[a-z](?<![mgl])|\b[a-z] ?[-+/^] ?\d++|\b[a-z]²) ?=[\s*]*+\Z")  # As in 2x = 7.
 _ANSWER_IS = re.compile(r"\banswer(?: is\b:?|:)[\s*]*+(.+)", re.IGNORECASE)
+_ASIDE = re.compile(r"(?<=[\w%$*])(?<! \*) \((?![\d\s,.;]*+\))[^()]*+\)(?=[.,;:!*]|\Z| [a-z]{2})| because [^,=]*+\Z")
+_TOTAL = re.compile(r"\b(?:total|altogether|in all|combined|overall)\b", re.IGNORECASE)
+_REMAINDER = re.compile(r"\b(?:left|remain\w*+|rest|other)\b")
+_OPENS_PARTS = re.compile(r":(?!\d)|[,;\u2014]| - |\n")
+_RESTATES = re.compile(r"\W*+(?:so|therefore|thus|hence|(?:it|that|the result)(?: is|'s)|\Z)")
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,13 @@ def stated_answer(reply: str, question: str) -> str | None:
     """The only candidate in the reply's concluding sentence. A hedge, a denial or a list has none."""
     text = _DISPLAY.sub(lambda found: " " + " ".join(found[1].split()), reply[-_CHARS_READ:].translate(_PLAIN_MARKS))
     sentences = [part.strip() for part in _SENTENCE_END.split(_LIST_MARK.sub("", text)) if part.strip()]
+    sentences = _without_breakdown([_without_asides(sentence, question) for sentence in sentences], question)
     stating = [index for index, part in enumerate(sentences) if _quantities(part) or _ANSWER_IS.search(part)]
     if not stating:
         return None
+    announced = [index for index in stating if _ANSWER_IS.search(sentences[index])]
+    if announced and _only_explains(sentences[announced[-1] + 1 :], question):
+        stating = [index for index in stating if index <= announced[-1]]
     *earlier, last = (sentences[index] for index in stating)
     if _RETRACTION.search(" ".join(sentences[stating[-1] + 1 :]).lower()) or _is_in_doubt(last, question):
         return None
@@ -75,6 +94,54 @@ def stated_answer(reply: str, question: str) -> str | None:
     if earlier and _is_alternative(earlier[-1], last, question):
         rivals.append(earlier[-1])
     return answer if all(_only_candidate(rival, question) == answer for rival in rivals) else None
+
+
+def _wavers(text: str, question: str) -> bool:
+    return _is_in_doubt(text, question) or bool(_CORRECTS.search(text.lower()))
+
+
+def _only_explains(sentences: list[str], question: str) -> bool:
+    """Whether what follows "the answer is" is its working, and neither takes it back nor concludes anew."""
+    stating = [_QUANTITY.sub("", sentence).lower() for sentence in sentences if _quantities(sentence)]
+    return bool(stating) and not _RESTATES.match(stating[-1]) and not any(_wavers(s, question) for s in sentences)
+
+
+def _without_asides(sentence: str, question: str) -> str:
+    """In "72 clips (24 of them in May)" the brackets hold no candidate, unless they hedge or nothing else is new."""
+    rest = _ASIDE.sub(lambda aside: aside[0] if _wavers(aside[0], question) else "", sentence)
+    if rest != sentence and {quantity.size for quantity in _quantities(rest)} - numbers_in(question):
+        return rest
+    return sentence
+
+
+def _without_breakdown(sentences: list[str], question: str) -> list[str]:
+    """A total may be followed by its parts, in the same sentence or below it."""
+    text = "\n".join(sentences)
+    start = max((found.end() for found in _TOTAL.finditer(text)), default=0)
+    for cut in list(_OPENS_PARTS.finditer(text, start))[-_MAX_BREAKS:]:
+        head, tail = text[: cut.start()].split("\n"), text[cut.end() :]
+        stated = _result_sizes(head[-1]) if _TOTAL.search(f"{head[-1]} {question}") else []
+        if len(stated) == 1 and _is_breakdown(tail, stated[0], question):
+            return head
+    return sentences
+
+
+def _is_breakdown(text: str, total: Fraction, question: str) -> bool:
+    """Named parts that make up the total. A text that uses the total goes on working, and bare numbers are a list."""
+    parts = [size for line in text.split("\n") for size in _result_sizes(line)]
+    return (
+        len(parts) > 1
+        and total in (sum(parts), sum(set(parts)), math.prod(parts))
+        and total not in {*numbers_in(question), *map(value_of, re.findall(DIGITS, text))}
+        and bool(re.search("[a-zA-Z]", text.replace(" and ", "")))
+        and not (_REMAINDER.search(text.lower()) or _wavers(text, question))
+    )
+
+
+def _result_sizes(sentence: str) -> list[Fraction]:
+    quantities = _quantities(sentence)
+    results = _results(sentence, quantities) if quantities else []
+    return [quantity.size for quantity in results if isinstance(quantity.size, Fraction)]
 
 
 def _quantities(sentence: str) -> list[_Quantity]:
@@ -88,10 +155,11 @@ def _quantities(sentence: str) -> list[_Quantity]:
 
 
 def _is_in_doubt(sentence: str, question: str) -> bool:
-    """A word such as "not" or "between" is no hedge where it repeats the question."""
+    """A word such as "not" or "between" is no hedge where it repeats the question, nor is the "no" of "no errors"."""
 
     def doubts(text: str) -> set[str]:
-        return {"not" if _NEGATION.fullmatch(word) else word for word in _DOUBT.findall(text.lower())}
+        words = _DOUBT.findall(_ALL_IS_WELL.sub("", text.lower()))
+        return {"not" if _NEGATION.fullmatch(word) else word for word in words}
 
     return sentence.rstrip("* ").endswith("?") or bool(doubts(sentence) - doubts(question))
 
