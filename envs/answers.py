@@ -4,16 +4,25 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 _BRACES = re.compile(r"\\boxed\s*\{|\\.|[{}]", re.DOTALL)
-_LATEX_SPACING = re.compile(r"\\(?:q?quad|text\w*|mbox|[,;! ()\[\]])|[$*{}]")
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
+_MARKUP = re.compile(r"\\(?:boxed|q?quad|text\w*|mbox|[,;! ()\[\]])|[$*{}]|</?answer>")
 # What stands between the parts of one answer, as in `x = \boxed{3} or x = \boxed{5}`.
 _CONNECTIVE = re.compile(r"\s*+(?P<word>[,;]?\s*+(?:and|or)\b|[,;])?\s*+(?:[\w\\]++\s*+=\s*+)?")
 # After these a box replaces the earlier ones: it corrects them, restates them, or follows from them.
 _REPLACES = re.compile(
     r"\n\s*\n|\A\s*+(?:=|≈|\\approx)"
     r"|\b(?:rather|actually|wait|sorry|mistake|correction|instead|final(?:ly)?|therefore|thus|hence|so|then|total)\b",
+    re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(r"[.!?]\s|\n\s*\n")
+# These offer another answer. The "or" of "red or blue balls" does not, and "or rather" corrects.
+_HEDGES = re.compile(
+    r"(?:\A|[-,;:(\n\u2013\u2014]) ?or\b(?!,? (?:rather|actually))|\bor(?: so\b| then\b| else\b|\W*+\Z)"
+    r"|\b(?:maybe|perhaps|possibl[ey]|alternatively|(?:could|might|may)(?: also)? be|can also be)\b",
     re.IGNORECASE,
 )
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -30,6 +39,11 @@ _REWRITES = [
         (r"(?<=\d) ?-++ ?(?=\d)", " "),  # A range, whose dash is no sign.
     )
 ]
+# An "a" is an article only where a noun phrase starts. In "type A blood", "A minor" and "A or B" it is a name.
+_INDEFINITE_ARTICLE = re.compile(
+    r"(\A\W*+|\b(?:of|in|on|at|as|to|by|for|from|with|into|upon|and|or|is|was|has|had) )an? (?=[\"“$£€]?\w)"
+    r"(?!(?:minor|major|flat|sharp|natural|positive|negative|plus|minus|and|or|to)\b|[a-z]\W*+\Z)"
+)
 # A number with its sign and point, a word with the signs of C++, F# or B-, or one other character.
 _TOKEN = re.compile(r"(?:(?<![\w.-])-?\.?)?\d+(?:[.:/]\d+)*|\b[a-z]-\Z|[^\W\d_]+(?:[+#]++(?!\w))?|\S")
 
@@ -41,13 +55,17 @@ def extract_answer(reply: str) -> str:
 
 
 def marked_answer(reply: str) -> str | None:
-    """The content of the last complete <answer> or \\boxed{}. Boxes that are offered side by side give a list."""
-    end = reply.rfind("</answer>")
-    start = reply.rfind("<answer>", 0, max(end, 0))
-    boxes = find_boxes(reply)
-    if boxes and boxes[-1].start > start:
-        return boxed_answer(reply[max(start, 0) :])
-    return reply[start + len("<answer>") : reply.index("</answer>", start)].strip() if start >= 0 else None
+    """The content of the last complete <answer> or \\boxed{}. Answers that are offered side by side give a list."""
+    parts = marked_parts(reply)
+    return ", ".join(parts) if parts else None
+
+
+def marked_parts(reply: str) -> list[str]:
+    """The last marked answer, after the earlier ones that it does not replace. Of nested marks the inner one counts."""
+    tags = [slice(*tag.span(1)) for tag in _TAGGED.finditer(reply)]
+    marks = sorted(find_boxes(reply) + tags, key=lambda mark: mark.start)
+    inner = [mark for mark, after in pairwise(marks) if mark.stop < after.start] + marks[-1:]
+    return _standing(reply, [mark for mark in inner if reply[mark].strip()] or inner[-1:], _is_offered_beside)
 
 
 def find_boxes(text: str) -> list[slice]:
@@ -62,54 +80,70 @@ def find_boxes(text: str) -> list[slice]:
     return [box for box in boxes if text[box].strip()] or boxes[-1:]
 
 
-def boxed_answer(text: str, *, trusted: bool = False) -> str | None:
-    """The last box, joined by commas to the earlier ones that it does not replace.
+def boxed_answer(solution: str) -> str | None:
+    """The answer of a data set's solution. That does not hedge, so only a list of boxes is joined."""
+    parts = _standing(solution, find_boxes(solution), lambda gap: bool(_CONNECTIVE.fullmatch(_MARKUP.sub(" ", gap))))
+    return ", ".join(parts) if parts else None
 
-    A `trusted` text, such as a data set's solution, does not hedge, so only a list of boxes is joined.
-    """
-    boxes = find_boxes(text)
-    if not boxes:
-        return None
-    parts = [text[boxes[-1]].strip()]
+
+def _standing(text: str, marks: list[slice], joins: Callable[[str], bool]) -> list[str]:
+    """The contents of the last run of marks whose gaps join them. A repeated one counts again only in a list."""
+    parts = [text[mark].strip() for mark in marks[-1:]]
     seen = set(parts)
-    for earlier, later in zip(boxes[-2::-1], boxes[:0:-1], strict=True):
-        gap = _LATEX_SPACING.sub(" ", text[earlier.stop + 1 : text.rindex("\\boxed", 0, later.start)])
-        connective = _CONNECTIVE.fullmatch(gap)
-        if not connective and (trusted or _REPLACES.search(gap)):
+    for later, earlier in pairwise(reversed(marks)):
+        gap, part = text[earlier.stop : later.start], text[earlier].strip()
+        if not joins(gap):
             break
-        part = text[earlier].strip()
-        if part not in seen or (connective and connective["word"]):
+        if part not in seen or _is_listing(gap):
             parts.append(part)
             seen.add(part)
-    return ", ".join(reversed(parts))
+    return parts[::-1]
 
 
-def words(text: str) -> list[str]:
+def _is_listing(gap: str) -> bool:
+    connective = _CONNECTIVE.fullmatch(_MARKUP.sub(" ", gap))
+    return bool(connective and connective["word"])
+
+
+def _is_offered_beside(gap: str) -> bool:
+    """Whether the text between two marked answers leaves the first one standing."""
+    prose = _MARKUP.sub(" ", gap)
+    lead_in = _SENTENCE_END.split(re.sub(r"[ \t]+", " ", prose).strip())[-1].strip()
+    if _is_listing(gap) or _HEDGES.search(lead_in):
+        return True
+    # Tags are for the final answer, while a box may hold one of its parts.
+    return "answer>" not in gap and bool(_CONNECTIVE.fullmatch(prose) or not _REPLACES.search(prose))
+
+
+def words(text: str, *, keep_a: bool = False) -> list[str]:
     """The text's words and numbers, without case, accents, articles, and punctuation that carries no meaning."""
     text = unicodedata.normalize("NFKD", " ".join(text.split())).casefold()
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    tokens = [token for token in _TOKEN.findall(text) if not _is_punctuation(token)]
-    # A last "a" is a name, as in "vitamin A".
-    return [token for token in tokens[:-1] if token not in ("a", "an", "the")] + [t for t in tokens[-1:] if t != "the"]
+    tokens = _TOKEN.findall(text if keep_a else _INDEFINITE_ARTICLE.sub(r"\1", text))
+    return [token for token in tokens if token != "the" and not _is_punctuation(token)]
 
 
 def _is_punctuation(token: str) -> bool:
     return len(token) == 1 and (token in string.punctuation or unicodedata.category(token) in _IGNORED_CATEGORIES)
 
 
-def _spelling(text: str) -> str:
-    """Spaces count only between numbers, so that "Spider-Man", "Spider Man" and "Spiderman" are one answer."""
-    return re.sub(r"(?<!\d) | (?![\d.])", "", " ".join(words(text)))
+def _spellings(text: str) -> set[str]:
+    """Spaces count only between numbers, so that "Spider-Man", "Spider Man" and "Spiderman" are one answer.
+
+    What looks like an article may be none, so "A Team" is also spelled as "A-Team" is.
+    """
+    spaced = (" ".join(words(text, keep_a=keep_a)) for keep_a in (False, True))
+    return {re.sub(r"(?<!\d) | (?![\d.])", "", spelling) for spelling in spaced if spelling}
 
 
 def exact_match(answer: str, golds: Iterable[str]) -> bool:
     """A gold that has no words, such as "?", must be given as it stands, so that an empty answer never passes."""
-    given = _spelling(answer)
+    given = _spellings(answer)
     if not given:
         return bool(answer.strip()) and any(answer.strip().lower() == gold.strip().lower() for gold in golds)
     # A table that holds the year 1969 among gaps saves it as 1969.0.
-    return any(given in (_spelling(gold), _spelling(re.sub(r"\A(\d+)\.0\Z", r"\1", gold))) for gold in golds)
+    return any(given & _spellings(form) for gold in golds for form in {gold, re.sub(r"\A(\d+)\.0\Z", r"\1", gold)})
 
 
 def published_exact_match(answer: str, golds: Iterable[str]) -> bool:

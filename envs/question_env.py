@@ -1,18 +1,18 @@
 """`QuestionEnv`: one question, tools that help with it, and an answer that is graded."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, ClassVar
 
-from .answers import contains, extract_answer, marked_answer
+from .answers import contains, extract_answer, marked_answer, marked_parts
 from .base import ToolEnv
 from .columns import Layout, by_rows
 from .errors import InputError
 from .findings import FindingsTracker
 from .matching import match_exactly
-from .multiple_choice import convention_of, read_choices
+from .multiple_choice import convention_of, picked_letters, read_choices
 from .progress import Tracker
 from .question_rows import QUESTION_COLUMNS, comma_problems, read_answers, read_id, read_question, with_context
 from .rows import Row, fields_of
@@ -51,13 +51,32 @@ class QuestionEnv(ToolEnv):
     def grade(self, answer: str) -> bool:
         raise NotImplementedError
 
+    def _matches_gold(self, answer: str, is_same: Callable[[str, str], bool]) -> bool:
+        golds = self.task.setup["answers"]
+        if choices := self.task.setup.get("listed_choices"):
+            return golds[0] in picked_letters(answer, choices, is_same)
+        return any(is_same(answer, gold) for gold in golds)
+
+    def _gold_texts(self) -> list[str]:
+        """The golds to look for in a tool's result. A choice's letter would be found there by chance."""
+        golds: list[str] = self.task.setup["answers"]
+        return golds[1:] if "listed_choices" in self.task.setup else golds
+
+    def _final_answer(self, reply: str) -> str:
+        """Several marked answers are a list, unless the last one only restates a right answer."""
+        answer, parts = self.read_answer(reply), marked_parts(reply)
+        if len(parts) < 2 or answer != ", ".join(parts) or not self.grade(parts[-1]):
+            return answer
+        is_restated = all(map(self.grade, dict.fromkeys(parts[:-1]))) or self.grade(", ".join(parts[:-1]))
+        return parts[-1] if is_restated else answer
+
     def measure(self, answer: str) -> dict[str, float]:
         """Figures to report beside success."""
         return {}
 
     def findings(self, call: CallRecord) -> set[Hashable]:
         """What a call brought that the task needs. By default the answer, if its result spells that out."""
-        return {"answer"} if contains(call["output"], self.task.setup["answers"]) else set()
+        return {"answer"} if contains(call["output"], self._gold_texts()) else set()
 
     def _needed_findings(self) -> Sequence[Hashable]:
         """All that `findings` can bring for the running task. Empty if they are too unreliable to pay for."""
@@ -96,6 +115,7 @@ class QuestionEnv(ToolEnv):
         setup = self.read_setup(fields) | prompts
         if choices := read_choices(fields, self.layout):
             question, setup["answers"] = f"{question}\n{choices.listing()}", choices.golds(choice_convention)
+            setup["listed_choices"] = choices.texts
         return self._with_solution(Task(task_id, (Turn(question),), setup), fields)
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
@@ -172,7 +192,7 @@ class QuestionEnv(ToolEnv):
         return f"{words}\n{rendered}" if words else rendered
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
-        answer = self.read_answer(reply or "")
+        answer = self._final_answer(reply or "")
         verdict: object = bool(answer) and self.grade(answer)
         if isinstance(verdict, Real) and verdict not in (0, 1):
             raise InputError(f"grade must say right or wrong, not {verdict}. Report partial credit through measure.")

@@ -139,7 +139,7 @@ def _conclusion(answer: str, *, worked: bool) -> str:
     if line := _FINAL_LINE.search(answer):
         return line[1].strip()
     braced = _BARE_BOX.sub(r"\\boxed{\1}", answer).replace("\\fbox{", "\\boxed{")
-    if (boxed := boxed_answer(braced, trusted=True)) is not None:
+    if (boxed := boxed_answer(braced)) is not None:
         return boxed
     if worked and (len(answer.split()) > 8 or _PROSE.search(answer)):
         raise InputError("the row has no answer, and its solution has no \\boxed{}")

@@ -135,9 +135,14 @@ class PythonEnv(QuestionEnv):
         return bool(_marked(reply))
 
     def grade(self, answer: str) -> bool:
-        # Where a percentage is asked for, a gold of 0.5 means 0.5%.
-        readings = {answer, answer.rstrip("\\% ")} if _ASKS_PERCENTAGE.search(self.task.turns[0].user) else {answer}
-        return any(maths.is_equal(reading, gold) for reading in readings for gold in self.task.setup["answers"])
+        question = self.task.turns[0].user
+
+        def is_same(given: str, gold: str) -> bool:
+            # Where a percentage is asked for, a gold of 0.5 means 0.5%.
+            readings = {given, given.rstrip("\\% ")} if _ASKS_PERCENTAGE.search(question) else {given}
+            return any(maths.is_equal(reading, gold, question) for reading in readings)
+
+        return self._matches_gold(answer, is_same)
 
     def _needed_findings(self) -> Sequence[Hashable]:
         return [*self.task.intermediates, "answer"]

@@ -3,12 +3,13 @@
 import itertools
 import re
 import sys
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
 from ..processes import Worker, WorkerDied, per_process
-from .notation import TEXT, as_latex, parts_of, split_unit, units_conflict
+from .notation import TEXT, as_latex, currency_of, parts_of, split_unit, units_conflict
 from .numerals import value_of
 
 TIMEOUT = 5
@@ -28,6 +29,9 @@ _UNKNOWN = re.compile(
     r"|\\(?!sin|cos|tan|cot|sec|csc|log|ln|exp|sqrt)[a-zA-Z]++)(?:_(?:\w|\{[^{}]*\}))?'*(?:\([^()]*\))?"
     r"|(?:\\left)?\([a-z](?:, ?[a-z])+(?:\\right)?\)"
 )
+# What makes an expression a part of a longer one, or the side of an equation. `x + y = ?` is no equation.
+_CONTINUED_BEFORE = re.compile(r"(?:[-+*/^_=<>({|\d]|\\[a-zA-Z]+) ?\Z|[\w\\]\Z")
+_CONTINUED_AFTER = re.compile(r"[\w(!']| ?(?:[-+*/^<>)}|]|\\[a-zA-Z]|=(?! ?(?:[?_]|\\_|\\underline|\\q?quad|A\. |\Z)))")
 _SEVERAL_VALUES = re.compile(r"\\(?:pm|mp|cup|[lg]eq?)\b|[<>]")
 _TIME = re.compile(r"0?(\d\d?:\d\d)(?:([ap])m)?")
 _BASE = re.compile(r"\A\d+_\{?(\d+)\}?\Z")
@@ -50,11 +54,19 @@ def is_bare_answer(text: str) -> bool:
     return len(text) <= MAX_ANSWER_CHARS and not _SENTENCE_WORD.search(TEXT.sub("", text))
 
 
-def is_equal(answer: str, gold: str) -> bool:
-    """An answer that takes too long to compare is wrong. Any thread may call this."""
+def is_equal(answer: str, gold: str, question: str = "") -> bool:
+    """An answer that takes too long to compare is wrong. Any thread may call this.
+
+    The question tells whether the left side of `x + y = 5` names what was asked for.
+    """
     if len(answer) > max(MAX_ANSWER_CHARS, 2 * len(gold)):
         return False
+    currencies = currency_of(answer), currency_of(gold)
     answer, gold = as_latex(answer), as_latex(gold)
+    if any(currencies):
+        units = (split_unit(text, letters_too=False)[1] for text in (answer, gold))
+        if units_conflict(*(currency or unit for currency, unit in zip(currencies, units, strict=True))):
+            return False
     if not answer or answer == gold:
         return bool(answer)
     if (verdict := _verdict_on_text(answer, gold)) is not None:
@@ -63,19 +75,19 @@ def is_equal(answer: str, gold: str) -> bool:
         answer = answer.replace(",", ", ")
     given, wanted = parts_of(answer), parts_of(gold)
     if len(given) == len(wanted) == 1:
-        return _is_equal_value(answer, gold)
+        return _is_equal_value(answer, gold, question)
     # math-verify reads a list as a set, in which a repeated part counts once.
     if len(given) == len(wanted):
-        return _can_be_paired(given, wanted)
+        return _can_be_paired(given, wanted, question)
     shorter = min(given, wanted, key=len)
     is_bracketed = len(shorter) == 1 and re.fullmatch(r"[^,]*?[(\[{].*,.*[)\]}]", shorter[0])
     return bool(is_bracketed or _SEVERAL_VALUES.search(f"{answer} {gold}")) and _verify(answer, gold)
 
 
-def _can_be_paired(given: list[str], wanted: list[str]) -> bool:
+def _can_be_paired(given: list[str], wanted: list[str], question: str) -> bool:
     unpaired = list(wanted)
     for part in given:
-        partner = next((other for other in unpaired if is_equal(part, other)), None)
+        partner = next((other for other in unpaired if is_equal(part, other, question)), None)
         if partner is None:
             return False
         unpaired.remove(partner)
@@ -95,13 +107,13 @@ def _verdict_on_text(answer: str, gold: str) -> bool | None:
     return False if len(set(bases)) > 1 else None
 
 
-def _is_equal_value(answer: str, gold: str) -> bool:
+def _is_equal_value(answer: str, gold: str, question: str) -> bool:
     answer_is_equation, gold_is_equation = ("=" in re.sub(r"\{[^{}]*\}", "", text) for text in (answer, gold))
     if answer_is_equation and not gold_is_equation:
-        return _is_solved_to(answer, gold)
+        return _is_solved_to(answer, gold, question)
     if gold_is_equation and not answer_is_equation:
         name, _, value = gold.partition("=")
-        return bool(_UNKNOWN.fullmatch(name.strip())) and is_equal(answer, value)
+        return _is_name(name.strip(), question) and is_equal(answer, value)
     if answer.endswith("%") or gold.endswith("%"):
         return any(is_equal(*pair) for pair in _readings_of_percent(answer, gold))
     value, unit = split_unit(answer, letters_too=False)
@@ -115,11 +127,36 @@ def _is_equal_value(answer: str, gold: str) -> bool:
     return _verify(value, gold)
 
 
-def _is_solved_to(equation: str, gold: str) -> bool:
-    """`x = 5` and `2 + 3 = 5` give 5, but `2x = 5` does not."""
+def _is_solved_to(equation: str, gold: str, question: str) -> bool:
+    """`x = 5` and `2 + 3 = 5` give 5, but `2x = 5` does so only where 2x is asked for."""
     sides = [side.strip() for side in equation.split("=")]
+    sides = sides[1:] if _is_name(sides[0], question) else sides
     values = [side for side in sides if not _UNKNOWN.fullmatch(side)] or sides[-1:]
     return all(is_equal(value, gold) for value in values)
+
+
+def _is_name(side: str, question: str) -> bool:
+    """Whether it is an unknown, or an expression that stands in the question by itself and in no equation."""
+    if _UNKNOWN.fullmatch(side):
+        return True
+    if not any(map(str.isalpha, side)):
+        return False
+    text = _in_one_spelling(as_latex(question))
+    pattern = " ?".join(map(re.escape, _in_one_spelling(side).replace(" ", "")))
+    return any(
+        not _CONTINUED_BEFORE.search(text, max(0, found.start() - 20), found.start())
+        and not _CONTINUED_AFTER.match(text, found.end())
+        for found in re.finditer(pattern, text)
+    )
+
+
+def _in_one_spelling(text: str) -> str:
+    """So that `sin(θ)` is found where a question has `\\sin \\theta`."""
+    text = re.sub("[\u03b1-\u03c9]", lambda found: f"\\{unicodedata.name(found[0]).split()[-1].lower()} ", text)
+    text = re.sub(r"\\(?:left|right)\b|\\[,;!]", "", text).replace("\\dfrac", "\\frac")
+    text = re.sub(r"([\^_])\{(\w)\}", r"\1\2", text)
+    text = re.sub(r"\\?\b(sin|cos|tan|log|ln)\b(?: ?[({]([\w\\ ]++)[)}])?", r"\\\1 \2", text)
+    return " ".join(text.split())
 
 
 def _readings_of_percent(answer: str, gold: str) -> list[tuple[str, str]]:

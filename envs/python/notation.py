@@ -7,7 +7,8 @@ from decimal import Decimal
 from .numerals import DIGITS, NUMBER_WORDS
 
 TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
-SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # Powers of ten.
+# Powers of ten.
+SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 # Words that change the number before them, and so are no unit.
 OPERATORS = (
     r"squared|cubed|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|twelf|hundred|thousand)ths?"
@@ -37,17 +38,35 @@ _SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _ROOT = re.compile(r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^_/])(\d++) (\d++)/(\d++)(?![\w.^])")
-_SCALED = re.compile(rf"\A(-?(?:{DIGITS})) ?(?:\\text\w* ?\{{ ?)?({'|'.join(SCALES)})\b ?([a-z ]*+)\}}?\Z")
+_SCALED = re.compile(rf"\A(-?(?:{DIGITS})) ?(?:\\text\w* ?\{{ ?)?({'|'.join(SCALES)})s?\b ?([a-z ]*+)\}}?\Z")
 _E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?![\w.])")
 _SPACED_THOUSANDS = re.compile(r"(?<![\w.^_])[1-9]\d{0,2}(?:(?: |\\,|,\\! ?|\{,\})\d{3})+(?!\d)")
 
 _UNIT_NAMES = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inches, "
-    "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, oz ounce, lb, ml milliliter millilitre, "
-    "l liter litre, gal gallon, sec second, min minute, hr hour, day, week, month, year, mph, kph, cent, dollar usd"
+    "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, oz ounce, lb pound, ton tonne, "
+    "ml milliliter millilitre, l liter litre, gal gallon, ms millisecond, sec s second, min minute, hr h hour, day, "
+    "week, month, year, mph, kph, cent, dollar usd, euro eur, yen yuan, rupee, deg degree, rad radian, "
+    "c celsius centigrade, f fahrenheit, kelvin k"
 )
 _KNOWN_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(", ") for name in names.split()}
 _SHORT_UNITS = "|".join(name for name in _KNOWN_UNITS if 1 < len(name) < 4)
+_CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
+_UNIT_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\^\{?\\circ ?\}?", " deg "),
+        (r"\b(?:c|celsius|centigrade|f|fahrenheit)\b", r"deg/\g<0>"),  # Like a rate, the scale may be left out.
+        (r"\bmph\b", "mi/hr"),
+        (r"\bk(?:ph|mh|mph)\b", "km/hr"),
+        (r"\b(?:per|each|every)\b", "/"),
+        (r"\b(?:square|sq)\b\.? ?([a-z]+)", r"\1^2"),
+        (r"\b(?:cubic|cu)\b\.? ?([a-z]+)", r"\1^3"),
+        (r"\bin (?=[a-z])", ""),  # As in "in total".
+    )
+]
+_SCALE_LETTER = re.compile(r" ?\\\w+ ?\{ ?k ?\}|\\\w+\{[KMB]\}")  # With a space, K is the kelvin.
+_SET = re.compile(r"(?:\\left)?\\\{((?:(?!\\[{}]|\\mid|\\right\\\})[^|:])*+)(?:\\right)?\\\}")
 _POWER = r"(?:\^\{?\d\}?)?"
 _TAGGED = rf"\\(?:text\w*|mbox|mathrm) ?\{{[^{{}}]*\}}{_POWER}"
 _WORD = rf"(?:[a-zA-Z]{{3,}}|{_SHORT_UNITS}|sq|m(?=/[sh]))\b\.?{_POWER}"
@@ -60,7 +79,7 @@ _UNIT = re.compile(
 _LETTER_UNIT = re.compile(rf"(?<=[\d}}]) [mglsL]{_POWER}\Z")
 _NO_UNIT = re.compile(
     rf"(?<![\^{{])\d|\A(?:i|e|pi)\Z|\b(?:or|and|not?|than|least|most|is|but|maybe|wrong|plus|minus|root|dozen"
-    r"|sqrt|sin|cos|tan|log|exp"
+    r"|sqrt|sin|cos|tan|log|exp|grand|lac|mil|ml?n|bn|[a-z]+illion"
     rf"|{OPERATORS}|{'|'.join(SCALES | NUMBER_WORDS)})s?\b",
     re.IGNORECASE,
 )
@@ -95,18 +114,47 @@ def split_unit(text: str, *, letters_too: bool) -> tuple[str, str]:
     """A value and its unit, if it has one. A single letter, such as the m of `2 m`, may as well be a variable."""
     found = _UNIT.search(text) or (_LETTER_UNIT.search(text) if letters_too else None)
     unit = TEXT.sub(r"\1", found[0]).strip(" ~\\,;:()") if found else ""
-    return (text[: found.start()], unit) if found and not _NO_UNIT.search(unit) else (text, "")
+    if not found or _NO_UNIT.search(unit) or _SCALE_LETTER.fullmatch(found[0]):
+        return text, ""
+    return text[: found.start()], unit
+
+
+def currency_of(text: str) -> str:
+    """The name of the text's currency sign, which `as_latex` drops. Dollar signs in pairs delimit a formula."""
+    signs = text if "\\$" in text or text.count("$") % 2 else text.replace("$", "")
+    return next((name for sign, name in _CURRENCIES.items() if sign in signs), "")
 
 
 def units_conflict(first: str, second: str) -> bool:
     """Only common units of measure are compared, since other words have too many synonyms."""
-    names = (unit.lower().removesuffix(".") for unit in (first, second))
-    known = {_KNOWN_UNITS.get(name) or _KNOWN_UNITS.get(name.removesuffix("s")) for name in names}
-    return len(known - {None}) > 1
+    measures, rates = zip(_read_unit(first), _read_unit(second), strict=True)
+    if not all(measures):
+        return False
+    # "8 hours per day" may answer with 8 hours, but a speed is no distance.
+    is_speed = measures[0] in ("km", "m", "cm", "mi", "ft") and {"sec", "sec^2", "min", "hr"} & set(rates)
+    return measures[0] != measures[1] or (rates[0] != rates[1] and bool(all(rates) or is_speed))
+
+
+def _read_unit(unit: str) -> tuple[str, str]:
+    """The first known unit on each side of "per", with its power: `m` and `sec^2` for an acceleration."""
+    unit = unit.lower()
+    for pattern, replacement in _UNIT_REWRITES:
+        unit = pattern.sub(replacement, unit)
+    measure, _, rate = unit.partition("/")
+    return _first_unit(measure), _first_unit(rate)
+
+
+def _first_unit(text: str) -> str:
+    for name, power in re.findall(r"([a-z]++)\.?(?:\^\{?(\d))?", text):
+        if known := _KNOWN_UNITS.get(name) or _KNOWN_UNITS.get(name.removesuffix("s")):
+            return f"{known}^{power}" if power else known
+    return ""
 
 
 def parts_of(text: str) -> list[str]:
-    """The entries of a list such as `3, 5` or `x = 3 or x = 5`. A tuple or an interval is one entry."""
+    """The entries of a list such as `3, 5`, `\\{3, 5\\}` or `x = 3 or x = 5`. A tuple or an interval is one entry."""
+    if (braced := _SET.fullmatch(text)) and len(entries := parts_of(braced[1])) > 1:
+        return entries
     parts, depth, start = [], 0, 0
     for found in _SEPARATOR.finditer(text):
         depth += (found.lastgroup == "opens") - (found.lastgroup == "closes")

@@ -22,7 +22,7 @@ _QUANTITY = re.compile(
     # Two prices in one sentence are no formula.
     r"|(?<!\\)\$(?![^$]*?\d[,.*]* [a-z]{2})(?P<dollars>[^\s$](?:[^$]{0,400}[^\s$\\])?)\$(?!\d)"
     rf"|(?<![\w.^/])(?:-|negative |minus )?√?{_TERM}(?>(?: ?(?:[-+*/\u00d7÷^√]|x(?= )) ?{_TERM})*)"
-    rf"(?: ?\\?%| percent\b| (?:{_SCALE}|{OPERATORS})\b"
+    rf"(?: ?\\?%| percent\b| (?:(?:{_SCALE})s?|{OPERATORS})\b"
     r"| ?[ap]\.?m\b|[a-z]\b(?<![mgls]))?(?!\d|(?:st|nd|rd|th)\b)",
     re.DOTALL,
 )
@@ -51,11 +51,17 @@ _DENIED_OR_BOUNDED = re.compile(
     r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal| to| exactly)*|\b(?:more|less|fewer|greater) than"
     r"|\b(?:over|under|above|below|except|but)|[<>≤≥])[\s*]*+\Z"
 )
+_LIMIT = re.compile(r"\b(?:at least|at most|(?:is|are|be) up to)[\s*]*+\Z")
+_ASKS_LIMIT = re.compile(r"\b(?:least|most|fewest|minimum|maximum|smallest|largest|greatest|up to|need\w*|must|can)\b")
 _DENIED_AFTER = re.compile(r"[\s*]*+(?:is(?: not|n't) (?:the |it\b|right|correct)|or (?:more|less|fewer|so)\b)")
 _LISTED = re.compile(r"[\s*]*+(?:[a-z]++ )?(?:[,;/-]? ?(?:or|and)|[,;/-]|to)?[\s*]*+")
 _UNSOLVED = re.compile(r"(?:\d[a-z](?<![mgl])|\b[a-z] ?[-+/^] ?\d++|\b[a-z]²) ?=[\s*]*+\Z")  # As in 2x = 7.
 _ANSWER_IS = re.compile(r"\banswer(?: is\b:?|:)[\s*]*+(.+)", re.IGNORECASE)
 _ASIDE = re.compile(r"(?<=[\w%$*])(?<! \*) \((?![\d\s,.;]*+\))[^()]*+\)(?=[.,;:!*]|\Z| [a-z]{2})| because [^,=]*+\Z")
+_VERSION = re.compile(r"\b(?:Python [23]|(?i:numpy|scipy|sympy|version) \d++)(?:\.\d++)*+\b(?! ?[-+*/=])")
+_NOTE = re.compile(
+    r"\W*+(?:(?:note|nb|ps)\**:|p\.s\.|by the way\b)(?!.*\b(?:answer|result|correct|should))", re.IGNORECASE
+)
 _TOTAL = re.compile(r"\b(?:total|altogether|in all|combined|overall)\b", re.IGNORECASE)
 _REMAINDER = re.compile(r"\b(?:left|remain\w*+|rest|other)\b")
 _OPENS_PARTS = re.compile(r":(?!\d)|[,;\u2014]| - |\n")
@@ -79,6 +85,7 @@ def stated_answer(reply: str, question: str) -> str | None:
     """The only candidate in the reply's concluding sentence. A hedge, a denial or a list has none."""
     text = _DISPLAY.sub(lambda found: " " + " ".join(found[1].split()), reply[-_CHARS_READ:].translate(_PLAIN_MARKS))
     sentences = [part.strip() for part in _SENTENCE_END.split(_LIST_MARK.sub("", text)) if part.strip()]
+    sentences = _without_notes([_VERSION.sub("it", sentence) for sentence in sentences], question)
     sentences = _without_breakdown([_without_asides(sentence, question) for sentence in sentences], question)
     stating = [index for index, part in enumerate(sentences) if _quantities(part) or _ANSWER_IS.search(part)]
     if not stating:
@@ -98,6 +105,12 @@ def stated_answer(reply: str, question: str) -> str | None:
 
 def _wavers(text: str, question: str) -> bool:
     return _is_in_doubt(text, question) or bool(_CORRECTS.search(text.lower()))
+
+
+def _without_notes(sentences: list[str], question: str) -> list[str]:
+    """A note after the first number is no conclusion, unless it takes that back."""
+    start = next((index + 1 for index, sentence in enumerate(sentences) if _quantities(sentence)), len(sentences))
+    return sentences[:start] + [part for part in sentences[start:] if not _NOTE.match(part) or _wavers(part, question)]
 
 
 def _only_explains(sentences: list[str], question: str) -> bool:
@@ -193,6 +206,10 @@ def _only_candidate(sentence: str, question: str) -> str | None:
             for left, right in beside
         )
         or _DENIED_OR_BOUNDED.search(lowered, max(0, chosen.start - 40), chosen.start)
+        # "At least 5" answers only a question about a limit.
+        or (
+            _LIMIT.search(lowered, max(0, chosen.start - 40), chosen.start) and not _ASKS_LIMIT.search(question.lower())
+        )
         or _UNSOLVED.search(lowered, max(0, chosen.start - 40), chosen.start)
         or _DENIED_AFTER.match(lowered, chosen.end)
     ):

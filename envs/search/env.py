@@ -115,7 +115,7 @@ class SearchEnv(QuestionEnv):
         self._retrieved: dict[str, list[Passage]] = {}
 
     def grade(self, answer: str) -> bool:
-        return exact_match(answer, self.task.setup["answers"])
+        return self._matches_gold(answer, lambda given, gold: exact_match(given, [gold]))
 
     def measure(self, answer: str) -> dict[str, float]:
         golds = self.task.setup["answers"]
@@ -151,7 +151,7 @@ class SearchEnv(QuestionEnv):
         """A passage that was cut counts if its answer is left or, if it holds no answer, at least half of it."""
         if visible == line or (passage.text and " ".join(passage.text.split()) in output):
             return True
-        golds = golds_in(line, self.task.setup["answers"])
+        golds = golds_in(line, self._gold_texts())
         return bool(golds_in(visible, golds)) if golds else 2 * len(visible) >= len(line)
 
     def _data_gives_route(self, task: Task) -> bool:
@@ -159,7 +159,7 @@ class SearchEnv(QuestionEnv):
 
     def _route_from_data(self) -> Iterator[tuple[str, Call | None]]:
         """Search for the question, and then for each supporting passage that is still missing, by its title."""
-        question, golds = " ".join(self.task.turns[0].user.split()), self.task.setup["answers"]
+        question, golds = " ".join(self.task.turns[0].user.split()), self._gold_texts()
         results = {question: self._shorten(self.search(question))}
         missing = set(self.task.setup["supporting"]) - set(self._supporting_in(question, results[question]))
         for passage in self.task.setup["supporting"]:
