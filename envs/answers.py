@@ -35,6 +35,7 @@ _REWRITES = [
         (r"(?<=[a-z])[\u0300-\u036f]+", ""),  # Accents on Latin letters.
         (r"[\u2010-\u2015\u2212]", "-"),
         ("\u2044", "/"),
+        (r"\A\+(?=\d)|</?\w+>", ""),  # A plus sign, and tags.
         (r"(?<=\d),(?=\d{3}(?!\d))|(?<=\b[a-z])\.(?=[a-z]\b)", ""),  # 1,000 and U.S.A.
         (r"(?<=\d) ?-++ ?(?=\d)", " "),  # A range, whose dash is no sign.
     )
@@ -44,8 +45,8 @@ _INDEFINITE_ARTICLE = re.compile(
     r"(\A\W*+|\b(?:of|in|on|at|as|to|by|for|from|with|into|upon|and|or|is|was|has|had) )an? (?=[\"“$£€]?\w)"
     r"(?!(?:minor|major|flat|sharp|natural|positive|negative|plus|minus|and|or|to)\b|[a-z]\W*+\Z)"
 )
-# A number with its sign and point, a word with the signs of C++, F# or B-, or one other character.
-_TOKEN = re.compile(r"(?:(?<![\w.-])-?\.?)?\d+(?:[.:/]\d+)*|\b[a-z]-\Z|[^\W\d_]+(?:[+#]++(?!\w))?|\S")
+# A number with its sign and point, a word with the signs of C++, F# or AB-, or one other character.
+_TOKEN = re.compile(r"(?:(?<![\w.-])-?\.?)?\d+(?:[.:/]\d+)*|\b[a-z]{1,2}-\Z|[^\W\d_]+(?:[+#]++(?!\w))?|\S")
 
 
 def extract_answer(reply: str) -> str:
@@ -125,7 +126,9 @@ def words(text: str, *, keep_a: bool = False) -> list[str]:
 
 
 def _is_punctuation(token: str) -> bool:
-    return len(token) == 1 and (token in string.punctuation or unicodedata.category(token) in _IGNORED_CATEGORIES)
+    if len(token) > 1 or token in "<>+":  # These tell "<5" from ">5", and "x+1" from "x-1".
+        return False
+    return token in string.punctuation or unicodedata.category(token) in _IGNORED_CATEGORIES
 
 
 def _spellings(text: str) -> set[str]:

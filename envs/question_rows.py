@@ -120,7 +120,7 @@ def read_solution(fields: Mapping[str, Any], layout: Layout) -> str:
     beside = [layout.find(fields, "answer")[1], lookup(fields, "extra_info.answer")]
     marked = [text for text in beside if isinstance(text, str) and (_FINAL_LINE.search(text) or "\\boxed" in text)]
     texts = (as_text(text, "solution") for text in (fields.get("solution"), *marked) if isinstance(text, str))
-    return next((text for text in texts if "<<" in text or _PROSE.search(text)), "")
+    return next((text for text in texts if "<<" in text), "")
 
 
 def _texts(value: Any) -> list[str]:

@@ -164,3 +164,11 @@ def test_a_bound_or_a_note_is_no_answer():
     wrong += ["The result is 3.\n\nNote: I used 5 calls."]
     assert passing(PythonEnv, {"answer": "5"}, right + wrong) == right
     assert passing(PythonEnv, {"question": "How many buses are needed?", "answer": "5"}, ["They need at least 5."])
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "is_right"),
+    [("x+1", "x-1", False), ("<5", ">5", False), ("AB-", "AB", False), ("+5", "5", True), ("x + 1", "x+1", True)],
+)
+def test_exact_match_keeps_signs_that_carry_meaning(answer, gold, is_right):
+    assert exact_match(answer, [gold]) == is_right

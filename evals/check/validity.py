@@ -131,7 +131,8 @@ def _leaks(task: Task, at_random: Episode, reference: Episode | None) -> bool:
     errors = "\n".join(call["output"] for call in at_random.calls if call["error"])
     shown = "\n".join([prompt, *(call["output"] for call in at_random.calls)])
     if "answers" in task.setup:
-        return contains(shown, task.setup["answers"])
+        # A question that lists its choices shows the right one among them.
+        return "listed_choices" not in task.setup and contains(shown, task.setup["answers"])
     # As a file writes the call, and as Python prints it or a goal.
     written = [repr(call) for turn in task.turns for call in turn.reference]
     written += [str(turn.goal) for turn in task.turns if isinstance(turn.goal, dict | list) and turn.goal]
