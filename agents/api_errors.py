@@ -22,11 +22,15 @@ _MALFORMED_CALL = re.compile(
     re.I,
 )
 _TOO_LONG = re.compile(
-    r"context[ _](?:length|window|size|limit)|too long|too many tokens|max(?:imum)?[ _-]model[ _-]len"
-    r"|input token count|max(?:imum)? (?:prompt|input|allowed|sequence) (?:input )?length|range of input length"
-    r"|reduce the length|token limit|tokens is too large|max_new_tokens` must be <",
+    r"context[ _](?:length|window|size|limit)|too many tokens|max(?:imum)?[ _-]model[ _-]len"
+    r"|input (?:token count|length)|max(?:imum)? (?:prompt|sequence) length"
+    r"|reduce the length|token limit|tokens is too large|max_new_tokens` must be <"
+    # Any field can be too long, so the words must name the conversation.
+    r"|\b(?:prompt|inputs?|request|conversation|history|messages?|context)(?: length)?(?: \([^)]{0,40}\))?"
+    r"(?: is| are| was)? too long|messages(?:\[\d+\]\.content)?\W+(?:string|array) too long",
     re.I,
 )
+_FIELD_OF_TOOL = re.compile(r"\b(?:tools|functions|tool_calls)[\[.]\d")
 _RATE_LIMIT = re.compile(r"rate[ _]limit|per (?:minute|hour|day)|quota", re.I)
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|not (?:allowed|permitted)|unknown|unrecognized|unexpected|forbidden|deprecated"
@@ -67,7 +71,7 @@ def is_malformed_call(error: Any) -> bool:
 
 
 def is_too_long(words: str) -> bool:
-    return bool(_TOO_LONG.search(words)) and not _RATE_LIMIT.search(words)
+    return bool(_TOO_LONG.search(words)) and not (_RATE_LIMIT.search(words) or _FIELD_OF_TOOL.search(words))
 
 
 def is_unsupported(field: str, words: str) -> bool:

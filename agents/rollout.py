@@ -18,7 +18,7 @@ from .trace import Job, OnFinish, Rollout
 _GRACE = 0.05
 
 # An episode yields what it waits for, a reply or a call into its environment, and is sent the answer.
-Player = Generator[Request | Callable[[], Any], Any, None]
+Player = Generator[Request | Future[Any], Any, None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,23 @@ class Limits:
         if context_length and context_length <= self.max_episode_tokens:
             return replace(self, max_episode_tokens=context_length, is_whole_context=True)
         return self
+
+
+class _Seat:
+    """An environment and the one thread that plays it, since what it opens may be tied to that thread."""
+
+    def __init__(self, env: ToolEnv) -> None:
+        self.env, self.thread = env, DaemonPool(1)
+
+    def act(self, call: Callable[[], Any]) -> Generator[Future[Any], Any, Any]:
+        return call() if self.env.instant else (yield self.thread.submit(call))
+
+    def close(self) -> None:
+        if self.env.instant:
+            self.env.close()
+        else:
+            self.thread.submit(self.env.close).result()
+        self.thread.abandon()
 
 
 @dataclass(frozen=True)
@@ -50,32 +67,38 @@ class Agent:
     ) -> list[Rollout]:
         """One rollout for each job, in order. A back end that fails spoils its own episode and no other."""
         rollouts = [Rollout(Episode(job.task_id)) for job in jobs]
-        idle: list[ToolEnv] = []
+        idle: list[_Seat] = []
+        seats: list[_Seat] = []
 
         def play(index: int) -> Player:
-            env = idle.pop() if idle else make_env()
+            if not idle:
+                seats.append(_Seat(make_env()))
+            seat = idle.pop() if idle else seats[-1]
             try:
-                yield from self._play(env, index, jobs[index], rollouts[index], temperature)
+                yield from self._play(seat, index, jobs[index], rollouts[index], temperature)
             except InputError:
                 raise
             except Exception as error:
                 rollouts[index].episode.failure = f"{type(error).__name__}: {error}"
-                env.close()
+                seat.close()
             else:
-                idle.append(env)
+                idle.append(seat)
             on_finish(index, rollouts[index])
 
         try:
             _schedule([play(index) for index in range(len(jobs))], self.sampler, self.limits.concurrency)
         finally:
-            for env in idle:
-                env.close()
+            for seat in idle:
+                seat.close()
+            for seat in seats:
+                seat.thread.abandon()
         return rollouts
 
-    def _play(self, env: ToolEnv, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
+    def _play(self, seat: _Seat, index: int, job: Job, rollout: Rollout, temperature: float) -> Player:
+        env = seat.env
         chat, limits, episode, trace = self.chat, self.limits, rollout.episode, rollout.trace
         env.shorten_results_with(partial(chat.shorten, limit=limits.max_result_tokens))
-        episode.messages, info = yield from _act(env, partial(env.reset, options={"task_id": job.task_id}))
+        episode.messages, info = yield from seat.act(partial(env.reset, options={"task_id": job.task_id}))
         episode.tools = info["tools"]
         unread = chat.prompt(episode.messages, episode.tools, env.tool_listing)
         if len(unread) >= limits.max_episode_tokens:
@@ -94,7 +117,7 @@ class Agent:
             trace.add_reply(reply.ids, reply.logprobs)
             text = chat.reply_text(reply.ids)[: self._overrun(reply.ids)]
             step = env.truncate if reply.finish == "length" else partial(env.step, text)
-            messages, _, _, _, info = yield from _act(env, step)
+            messages, _, _, _, info = yield from seat.act(step)
             episode.messages += [{"role": "assistant", "content": text}, *messages]
             episode.steps.append(info)
             if "stop_reason" not in info:
@@ -123,16 +146,11 @@ class Agent:
         return Completion(reply.episode, reply.ids[:kept], reply.logprobs[:kept], "stop")
 
 
-def _act(env: ToolEnv, call: Callable[[], Any]) -> Generator[Callable[[], Any], Any, Any]:
-    return call() if env.instant else (yield call)
-
-
 def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> None:
     waiting = deque(range(len(players)))
     sampling: set[int] = set()
     acting: dict[Future[Any], int] = {}
     grace = _GRACE
-    threads = DaemonPool(concurrency)
 
     def resume(index: int, answer: Any = None, error: BaseException | None = None) -> None:
         try:
@@ -144,7 +162,7 @@ def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> 
             sampler.submit(need)
             sampling.add(index)
         else:
-            acting[threads.submit(need)] = index
+            acting[need] = index
 
     try:
         while waiting or sampling or acting:
@@ -163,6 +181,5 @@ def _schedule(players: Sequence[Player], sampler: Sampler, concurrency: int) -> 
                 sampling.remove(completion.episode)
                 resume(completion.episode, completion)
     finally:
-        threads.abandon()
         for index in (*sampling, *acting.values()):
             sampler.release(index)

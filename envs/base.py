@@ -27,7 +27,13 @@ from .types import Action, Call, CallRecord, Info, Listing, Message, StopReason,
 from .world import World
 
 StepResult = tuple[list[Message], float, bool, bool, Info]
-_NO_LEVELS = "A level chooses among generated tasks, and has no effect on those of a file. Leave it out."
+
+
+def refuse_level(level: str | None) -> None:
+    if level is not None:
+        raise NoLevels(
+            "A level chooses among generated tasks, and has no effect on those of a file or of BFCL. Leave it out."
+        )
 
 
 class ToolEnv(World, gymnasium.Env[list[Message], Action]):
@@ -36,7 +42,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     Args:
         tasks: A file, a Hugging Face data set or a list of rows. Without it, the environment's own tasks.
         split: Which part of the tasks to use. A file is used whole without it, or with `all`.
-        level: The difficulty of generated tasks. Those of a file have none, and refuse it.
+        level: The difficulty of generated tasks. Those of a file or of BFCL have none, and refuse it.
         call_format: How calls are written in text actions: `hermes`, `llama3`, `python`, `toolrl`, `search_r1`
             or `torl`.
         system_prompt: Replaces the environment's own. An empty one leaves the system message out.
@@ -53,6 +59,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     _expectations: Sequence[Expectation] = ()
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         # Not inherited, since a subclass may add a slow tool.
         cls.instant = vars(cls).get("instant", False)
         if task_file := vars(cls).get("task_file"):
@@ -77,8 +84,8 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     ) -> None:
         if max_steps is not None and max_steps < 1:
             raise InputError(f"max_steps must be at least 1, not {max_steps}.")
-        if level is not None and not isinstance(tasks, TaskSet | None):
-            raise NoLevels(_NO_LEVELS)
+        if not isinstance(tasks, TaskSet | None):
+            refuse_level(level)
         if tool_timeout is not None:
             self._set_tool_timeout(tool_timeout)
         self.observation_space = MessagesSpace()
@@ -112,8 +119,7 @@ class ToolEnv(World, gymnasium.Env[list[Message], Action]):
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
         if not self.task_file:
             raise InputError(f"{type(self).__name__} has no tasks of its own: pass tasks=, or set its task_file.")
-        if level is not None:
-            raise NoLevels(_NO_LEVELS)
+        refuse_level(level)
         return self._load(self.task_file, split)
 
     def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from .actions import MAX_CALLS
 from .errors import unknown
 from .literals import KEY, NAME, WORD, closing, json_call, python_calls, python_name
 from .protocols import SearchR1, ToRL
@@ -116,7 +117,7 @@ class _Bracketed(CallFormat):
             gap = self._between.match(text, end)
             assert gap is not None
             start = gap.end()
-            if start == len(text):
+            if start == len(text) or len(calls) > MAX_CALLS:  # A message with more is refused whole.
                 return calls, None
             if not self._starts_call(text, start):
                 return calls, end
@@ -157,7 +158,12 @@ class Pythonic(_Bracketed):
     _unlike_maths = re.compile(r"""[(,=\[{]\s*+["']|\(\s*+\)|[(,]\s*+[\w$@][\w$@./:\[\]-]++\s*+=""")
     _keyword = re.compile(rf"[(,]\s*+{KEY}\s*+=")
     _equation = re.compile(r"\s*+(?:=(?!>)|[≈≡≠]|\\(?:approx|equiv|neq?)\b)")
-    _operator = re.compile(r"[ \t]*+(?:[+*/^(≤≥\u00d7·]|-(?!>)|[<>]=?[ \d]|\\)")
+    _power_or_link = re.compile(r"[\^(]")
+    # Arithmetic without words, up to a relation. An operator alone may be punctuation, as in `[f(1)] - done`.
+    _relation = re.compile(
+        r"[ \t]*+(?:[-+*/\\\u00d7·](?:(?!(?<![\w\\])[^\W\d]{2,}+[\s:])[^\n=]){0,80}?)?"
+        r"(?:=(?!>)|[≈≡≠≤≥]|(?<!-)[<>]=?[ \d]|\\(?:approx|equiv|[gln]eq?)\b)"
+    )
     _line_end = re.compile(r"[ \t;,.`]*+(?:[\r\n#]|<[|/\w]|\Z)")
     _joint = re.compile(r"[ \t;,]*+")
 
@@ -202,10 +208,12 @@ class Pythonic(_Bracketed):
     def _is_list_of_calls(self, text: str, start: int, end: int) -> bool:
         if self._unlike_maths.search(text, start, end):
             return True
-        if self._equation.match(text, end) or self._operator.match(text, end):
+        if self._power_or_link.match(text, end):
             return False
         if self._keyword.search(text, start, end):
             return True
+        if self._equation.match(text, end) or self._relation.match(text, end):
+            return False
         name = text[start + 1 : text.index("(", start)].strip()
         return " " not in name and text[start : end - 1].rstrip(", \t\r\n").endswith(")")
 

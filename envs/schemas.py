@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
@@ -153,6 +155,13 @@ def _enforceable(schema: Mapping[str, Any]) -> Schema:
     for bound in ("Minimum", "Maximum"):
         if schema.get(f"exclusive{bound}") is True and bound.lower() in kept:  # As OpenAPI 3.0 writes it.
             kept[f"exclusive{bound}"] = kept.pop(bound.lower())
+    if "enum" in kept:
+        typed, choices = Draft202012Validator({"type": kept["type"]} if "type" in kept else {}), kept["enum"]
+        # No value could fit an enum of another type. On an array, it is meant for the items.
+        if not any(map(typed.is_valid, choices)):
+            del kept["enum"]
+            if choices and typed.is_valid([]):
+                kept["allOf"] = [*kept.get("allOf", ()), {"items": {"enum": choices}}]
     return kept
 
 
@@ -170,6 +179,12 @@ def _follow_once(validator: Any, reference: str, value: Any, schema: Schema) -> 
         yield ValidationError(error.message, error.validator, error.path)
 
 
+def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    """Numbers are divided as they are written, since in binary 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(Decimal(str(value))) % Fraction(Decimal(str(step))):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
 def _excusing(check: _Keyword) -> _Keyword:
     """A schema's default always fits it, and so does null if it is `nullable`."""
 
@@ -180,7 +195,13 @@ def _excusing(check: _Keyword) -> _Keyword:
     return checked
 
 
-_KEYWORDS: dict[str, _Keyword] = {**Draft202012Validator.VALIDATORS, "$ref": _follow_once}
+_KEYWORDS: dict[str, _Keyword] = {
+    **Draft202012Validator.VALIDATORS,
+    "$ref": _follow_once,
+    "multipleOf": _multiple_of,
+    # Tools write a plain union so, and its branches often overlap, as integer and number do.
+    "oneOf": Draft202012Validator.VALIDATORS["anyOf"],
+}
 _Validator = validators.extend(  # type: ignore[no-untyped-call]
     Draft202012Validator, {name: _excusing(check) for name, check in _KEYWORDS.items()}
 )

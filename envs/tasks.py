@@ -59,12 +59,19 @@ def draws(size: int, seed: str, start: int, count: int) -> list[int]:
     return [_shuffled(size, f"{seed}/{index // size}")[index % size] for index in range(start, start + count)]
 
 
+class PaddedSetup(dict[str, Any]):
+    """A task's setup that is fingerprinted with the nulls that Arrow padded it with, as older runs recorded it."""
+
+    padded: Mapping[str, Any]
+
+
 def fingerprint(items: Iterable[object]) -> str:
     def encode(value: Any) -> Any:
         if not dataclasses.is_dataclass(value):
             return getattr(value, "__qualname__", str(value))
         skipped = {field.name for field in dataclasses.fields(value) if not field.metadata.get("fingerprint", True)}
-        return {name: item for name, item in vars(value).items() if name not in skipped}
+        kept = ((name, item) for name, item in vars(value).items() if name not in skipped)
+        return {name: item.padded if isinstance(item, PaddedSetup) else item for name, item in kept}
 
     digest = hashlib.sha256()
     for item in items:

@@ -5,13 +5,13 @@ import json
 import traceback
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from .errors import BackendError, InputError, ToolError, unknown
-from .time_limit import Overdue, call_method
+from .time_limit import Overdue, call_method, in_tool_thread
 from .tools import BadCall, Tool, is_tool, tools_of
 from .types import Call, CallRecord, Task
 
@@ -26,6 +26,16 @@ class World:
     instant = False
     _blames_model = True
     _overdue_calls: tuple[tuple[str, dict[str, Any]], ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A user's methods run in the same thread as their tools."""
+        if _is_built_in(cls):
+            return
+        constructor = next(base for base in cls.__mro__ if "__init__" in vars(base))
+        if constructor is cls or not issubclass(constructor, World):
+            cls.__init__ = in_tool_thread(cls.__init__)  # type: ignore[method-assign]
+        if cls.__getattribute__ is object.__getattribute__:
+            cls.__getattribute__ = _attribute_for_tool_thread  # type: ignore[method-assign,assignment]
 
     def initial_state(self, task: Task) -> Any:
         """A fresh state for the task. Raise `InputError` if its `setup` is wrong."""
@@ -153,6 +163,15 @@ class World:
         tools = (value for base in type(self).__mro__ for value in vars(base).values() if is_tool(value))
         built_in = {tool.__code__ for tool in tools if _is_built_in(tool)}
         return not self._blames_model or any(frame.f_code in built_in for frame in frames)
+
+
+def _attribute_for_tool_thread(world: World, name: str) -> Any:
+    value = object.__getattribute__(world, name)
+    is_users_method = type(value) is MethodType and value.__self__ is world and not _is_built_in(value)
+    # These two stay with the caller, since they have to go on when a tool's thread is given up on.
+    if is_users_method and name not in ("step", "run_call"):
+        return MethodType(in_tool_thread(value.__func__), world)
+    return value
 
 
 def _is_built_in(tool: object) -> bool:

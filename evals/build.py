@@ -29,7 +29,7 @@ def make_env(config: EnvOptions, **changes: Any) -> ToolEnv:
     except NoLevels:
         if "level" in config.options:
             raise
-        # The options hold a level beside a file too: the default one, or that of a mix's other parts.
+        # The options hold a level beside a file or BFCL too: the default one, or that of a mix's other parts.
         return _make(config, changes | {"level": None})
 
 
@@ -66,8 +66,6 @@ def has_task_file(config: EnvOptions) -> bool:
 
 
 def has_levels(config: EnvOptions) -> bool:
-    if config.is_bfcl:
-        return False
     try:
         _make(config, {}).close()
     except NoLevels:

@@ -9,7 +9,7 @@ from toolgym.envs import InputError
 from toolgym.envs.tasks import fingerprint
 from toolgym.evals.best_of import choose_best, summarise_candidates
 from toolgym.evals.build import Suite, load_suite, make_reward, settle_episode_limit
-from toolgym.evals.config import RULES, EvalConfig, RewardConfig
+from toolgym.evals.config import FREE_ENDPOINT_OPTIONS, RULES, EvalConfig, RewardConfig
 from toolgym.evals.display import conversation
 from toolgym.evals.journal import play_missing
 from toolgym.evals.launch import anchor_paths, checked, given_options, launch, overlaid
@@ -26,7 +26,15 @@ from toolgym.rewards.trm import annotate
 
 # Options that say how an evaluation is carried out, and not what it measures.
 # The last is missing from folders that are older than its term, and every episode is scored anew in any case.
-FREE = ("resume", "device", "endpoint", "sampler", "sampling.concurrency", "max_failure_rate", "reward.weights.step")
+FREE = (
+    "resume",
+    "device",
+    *FREE_ENDPOINT_OPTIONS,
+    "sampler",
+    "sampling.concurrency",
+    "max_failure_rate",
+    "reward.weights.step",
+)
 _FOR_TRAINING = [f"reward.trm.{name}" for name in ("online", "online_lr", "base", "tasks", "temperature")]
 logger = logging.getLogger("toolgym.evals")
 
@@ -38,7 +46,7 @@ def evaluate(config: EvalConfig) -> None:
         and Path(config.out).expanduser().resolve() != Path(config.resume).expanduser().resolve()
     ):
         raise InputError("A resumed evaluation stays in its folder: leave out= out.")
-    if config.resume and all(name.startswith((*FREE, "out")) for name in given_options()):
+    if config.resume and all(name.startswith((*FREE, "endpoint", "out")) for name in given_options()):
         config = _resumed(config, Path(config.resume).expanduser())
     else:
         if config.resume:  # The first command is repeated, and is held to the folder's options.

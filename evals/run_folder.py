@@ -75,7 +75,8 @@ def _differences(stored: Any, wanted: Any, defaults: Any, prefix: str = "") -> I
     """The stored options that have another value now. One that is newer than the folder had its default."""
     for key in {**stored, **wanted}:
         old, new = stored.get(key, defaults.get(key)), wanted.get(key)
-        if isinstance(old, dict) and isinstance(new, dict):
+        # An extra body is compared whole, since a null in it is not the same as no entry.
+        if isinstance(old, dict) and isinstance(new, dict) and key != "extra_body":
             yield from _differences(old, new, defaults.get(key, {}), f"{prefix}{key}.")
         elif old != new:
             yield prefix + key, old
@@ -85,7 +86,21 @@ def refuse_changed(stored: Mapping[str, object], inputs: Mapping[str, str], fold
     """An input that is newer than the folder has nothing to be compared with."""
     if changed := [name for name, value in inputs.items() if stored.get(name, value) != value]:
         what = changed[0].removesuffix("_hash").replace("_", " ")
-        raise Changed(f"The {what} changed since {folder} began. Restore what you have changed, or start anew.")
+        problem = f"The {what} changed since {folder} began"
+        if "tasks" in what and _predates_readers(folder):
+            raise Changed(
+                f"{problem}, or this version reads their file differently from the older one that began it. That one "
+                "left out context and choice columns, and took the nulls that pad Parquet rows for values. If you "
+                "have edited the file, restore it. If not, start anew with another out=, or finish with the older "
+                "version. A new training run can go on from a checkpoint with model=CHECKPOINT."
+            )
+        raise Changed(f"{problem}. Restore what you have changed, or start anew.")
+
+
+def _predates_readers(folder: Path) -> bool:
+    """The option `split_by` came with today's readers of task files."""
+    env = OmegaConf.select(OmegaConf.load(folder / "config.yaml"), "env")
+    return env is not None and "split_by" not in env
 
 
 def pinned_inputs(out: str | None) -> dict[str, str]:

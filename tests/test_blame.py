@@ -1,5 +1,6 @@
 """Whose fault it is when a tool raises or hangs."""
 
+import decimal
 import os
 import signal
 import sqlite3
@@ -131,12 +132,12 @@ def sleep_through_exceptions():
 
 @pytest.mark.parametrize("trouble", [lambda: time.sleep(0.4), spin, sleep_through_exceptions])
 def test_a_call_past_the_limit_is_an_error_ends_and_leaves_no_mark(run, trouble):
-    env = box(trouble, tool_timeout=0.15)
+    threads = set()
+    env = box(lambda: threads.add(threading.current_thread()) or trouble(), tool_timeout=0.15)
     run(env.reset)
-    threads = set(threading.enumerate())
     (call,) = run(env.step, "put('y')")[-1]["calls"]
     assert call["error"] == "execution" and "did not finish within 0.15 s" in call["output"]
-    for thread in set(threading.enumerate()) - threads:
+    for thread in threads - {threading.main_thread(), run(threading.current_thread)}:
         thread.join(10)
         assert not thread.is_alive()
     assert env.state == []
@@ -168,11 +169,97 @@ def test_tools_stay_in_the_callers_thread_where_they_can():
     assert signal.getsignal(signal.SIGALRM) == handler and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
     threads = []
-    env = box(lambda: threads.append(threading.current_thread()))
-    env.instant = True
+    env = type("Instant", (Box,), {"instant": True})([ROW], call_format="python")
+    env.trouble = lambda: threads.append(threading.current_thread())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(play, env, "0", ["put('y')"]).result()
         assert threads == [pool.submit(threading.current_thread).result()]
+
+
+class Table:
+    """All that touches its connection must run in one thread."""
+
+    def initial_state(self, task):
+        connection = sqlite3.connect(":memory:")
+        connection.execute("CREATE TABLE items(item)")
+        return connection
+
+    def snapshot(self):
+        return self.state.execute("SELECT * FROM items").fetchall()
+
+    def restore(self, snapshot):
+        self.state.execute("DELETE FROM items")
+        self.state.executemany("INSERT INTO items VALUES (?)", snapshot)
+
+    def close(self):
+        if self.state:
+            self.state.close()
+
+
+class TiedToThread(Table, ToolEnv):
+    @tool
+    def put(self, item: str) -> None:
+        """Put an item in."""
+        self.state.execute("INSERT INTO items VALUES (?)", [item])
+        time.sleep(5 if item == "hang" else 0)
+
+
+class TiedFromTheStart(TiedToThread):
+    def __init__(self, *args, **keywords):
+        self.log = sqlite3.connect(":memory:")
+        decimal.setcontext(decimal.Context(prec=3))
+        super().__init__(*args, **keywords)
+
+    @tool
+    def put(self, item: str) -> None:
+        """Put an item in."""
+        assert self.log.execute("SELECT 1").fetchall() and decimal.getcontext().prec == 3
+        super().put(item)
+
+
+@pytest.mark.parametrize("owner", [TiedToThread, TiedFromTheStart])
+def test_an_environments_code_meets_one_thread_that_ends_with_its_callers(owner):
+    def work():
+        with owner([ROW], call_format="python") as env:
+            return play(env, "0", ["put('x')", "Done."])
+
+    threads = set(threading.enumerate())
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result().success
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_a_state_that_is_tied_to_a_thread_is_rebuilt_after_a_late_call(run):
+    class Stepping(TiedToThread):
+        def step(self, action):
+            return super().step(action)
+
+    env = Stepping([ROW], call_format="python", tool_timeout=0.15)
+    episode = run(play, env, "0", ["[put('x'), put('hang')]", "Done."])
+    assert episode.success and [call["error"] for call in episode.calls] == [None, "execution"]
+
+
+def test_a_reference_that_hangs_under_a_users_method_is_a_back_ends_fault(run):
+    class Resetting(Box):
+        def reset(self, **keywords):
+            return super().reset(**keywords)
+
+    env = Resetting([ROW], tool_timeout=0.15)
+    env.put = lambda item: time.sleep(5)
+    with pytest.raises(BackendError, match="did not finish"):
+        run(env.reset)
+
+
+def test_a_local_models_rollouts_keep_each_environment_in_one_thread():
+    from tiny import ScriptedSampler, tiny_chat
+
+    from toolgym.agents.rollout import Agent, Job, Limits
+
+    agent = Agent(tiny_chat(), ScriptedSampler(tiny_chat(), "put('x')<|im_end|>"), Limits(concurrency=3))
+    rollouts = agent.run(lambda: TiedToThread([ROW], call_format="python", max_steps=1), [Job("0", "")] * 6, 1.0)
+    assert [[call["error"] for call in rollout.episode.calls] for rollout in rollouts] == [[None]] * 6
 
 
 @pytest.mark.parametrize(("owner", "seconds"), [(Box, 0), (Box, "5"), (Box, float("inf")), (FilesystemEnv, 5)])

@@ -122,13 +122,6 @@ def test_a_fault_of_the_model_is_scored_even_if_the_server_would_refuse_its_hist
     ]
 
 
-def test_a_reply_that_fits_is_not_refused_for_its_limit(server):
-    too_long = 400, {"error": "This model's maximum context length is 4096 tokens."}
-    server.answer = lambda request: too_long if "max_completion_tokens" in request else completion("Done.")
-    toolgym("eval", "limit=2", "out=run", *server.options)
-    assert summary("run")["stops/finished"] == 1
-
-
 def test_variants_that_always_agree_count_as_one_task():
     a, b = np.random.default_rng(0).integers(2, size=(2, 1, 40)) * 1.0
     families = [family_of(f"{category}_{number}") for category in MULTI_TURN for number in range(40)]

@@ -174,6 +174,11 @@ def test_any_name_can_be_called_in_the_python_format(name, keys):
         ("gcd(36, 54)", Call("gcd", {}, (36, 54))),
         ('search(query="Oslo") gives the answer', Call("search", {"query": "Oslo"})),
         ("[ls()]\nf(3) = 18", Call("ls")),
+        *((f"[f(a=1)]{rest}", Call("f", {"a": 1})) for rest in (" - done", " (checking)", " = 3", " + 2")),
+        *(
+            (f"[add(1, 2)]{rest}", Call("add", {}, (1, 2)))
+            for rest in (" * done", " - 2 files", " // sum", " -> 3", " - so that x = 3", "\\n", " **now**")
+        ),
     ],
 )
 def test_python_calls_are_read_with_names_as_the_tools_spell_them(text, call):
@@ -195,6 +200,10 @@ def test_python_calls_are_read_with_names_as_the_tools_spell_them(text, call):
         "We have\n\\[\nf(3)\n\\]",
         "So \\[f(3) = 18\\] and E[max(0, X)] = 2.",
         "[f(3)]^2 = 9",
+        "[P(X=3)]^2 is small",
+        "[f(3)] - 2x = 9",
+        "[f(3)] \\cdot 2 \\le 9",
+        "[f(3)] > 2",
         "The range is [f(0), 3].",
         "[docs(v2)](https://example.com)",
         "[see item(s)]",
@@ -203,6 +212,11 @@ def test_python_calls_are_read_with_names_as_the_tools_spell_them(text, call):
 def test_prose_that_looks_like_a_python_call_is_a_reply(text):
     reply = get_format("python").parse(text)
     assert (reply.text, reply.calls, reply.well_formed) == (text, [], True)
+
+
+@pytest.mark.parametrize(("name", "call"), [("python", "f(1)\n"), ("llama3", '{"name": "f", "parameters": {}}\n')])
+def test_reading_stops_past_the_limit_of_calls(name, call):
+    assert [len(get_format(name).parse(call * count).calls) for count in (64, 16_000)] == [64, 65]
 
 
 @pytest.mark.parametrize(

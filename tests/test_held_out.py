@@ -212,6 +212,12 @@ def test_an_option_without_effect_is_refused(command, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize(("name", "keywords"), [("ToolBFCL-v0", {}), ("ToolCall-v0", {"category": "simple"})])
+def test_a_level_is_refused_for_bfcls_tasks(name, keywords):
+    with pytest.raises(InputError, match="has no effect"):
+        gymnasium.make(name, level="easy", **keywords)
+
+
 def test_a_level_is_refused_in_python_too_but_stands_where_a_part_of_a_mix_uses_it():
     with pytest.raises(InputError, match="has no effect"):
         gymnasium.make("ToolFilesystem-v0", tasks=EXAMPLES / "tasks.jsonl", level="hard")

@@ -177,6 +177,9 @@ def test_a_call_that_the_server_cannot_parse_is_a_syntax_error_that_the_model_re
         error("Provider returned error", metadata={"raw": "x" * 400 + " prompt is too long"}),
         (400, {"detail": "The prompt has 12 tokens, but the model takes at most 9 (`--max-model-len`)."}),
         (200, {"error": {"code": 400, "message": "This endpoint's maximum context length is 9 tokens."}}),
+        error("Input prompt (12 tokens) is too long and exceeds limit of 9"),
+        error("Input is too long for requested model."),
+        error("Invalid 'messages[3].content': string too long."),
         completion("Part", "model_context_window_exceeded"),
     ],
 )
@@ -184,6 +187,33 @@ def test_a_context_that_the_model_filled_ends_its_episode(server, command, fault
     server.answer = lambda request: fault if len(request["messages"]) > 2 else solve(request)
     toolgym(*command)
     assert [summary("run")[name] for name in ("failures", "stops/max_tokens")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Invalid 'tools[3].function.description': string too long.",
+        "Invalid 'messages[2].tool_calls[0].id': string too long. Expected a string with maximum length 40",
+        "tools.0.description: reduce the length of this field",
+        "The tool's name exceeds the maximum allowed length.",
+        "The request took too long.",
+    ],
+)
+def test_something_else_that_is_too_long_is_no_full_context(server, command, capsys, words):
+    server.answer = lambda request: error(words) if len(request["messages"]) > 2 else solve(request)
+    assert "no fault of the model" in refused(capsys, *command)
+
+
+@pytest.mark.parametrize("other", ["{top_k:50}", "{top_k:1,temperature:null}"])
+def test_a_folder_cannot_go_on_with_another_extra_body(server, command, capsys, other):
+    server.answer = solve
+    collect = ["trm", "collect", "tasks=1", "samples=1", "env.max_steps=1", "out=data", *server.options]
+    for first in (command, collect):
+        toolgym(*first, "endpoint.extra_body={top_k:1}")
+        assert "began with endpoint.extra_body" in refused(capsys, *first, f"endpoint.extra_body={other}")
+        toolgym(*first, "endpoint.extra_body={top_k:1}", "endpoint.timeout=99")
+    toolgym("eval", "resume=run", "endpoint.timeout=98")
+    assert "began with endpoint.extra_body" in refused(capsys, "eval", "resume=run", f"endpoint.extra_body={other}")
 
 
 def test_a_reply_that_fits_is_not_refused_for_its_limit(server, command):

@@ -9,6 +9,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 from helpers import task, write_lines
 from runs import lines, printed_json, refused, summary, toolgym
@@ -32,10 +34,22 @@ EVALUATION = ["eval", "model=run/reference", *ENV, *SAMPLING, "out=eval"]
 SPLIT_EVALUATION = ["eval", "agent=reference", *ENV, "env.split=test", "env.level=hard", "out=split"]
 COLLECTING = ["trm", "collect", "model=run/reference", *ENV, *SAMPLING, "tasks=7", "samples=3", "out=data"]
 FITTING = ["trm", "train", "data=data", "model=base", "precision=fp32", "held_out=0.4", "out=trm"]
+# Arrow pads each tool with the other's parameters. The release took a padded default for a real one.
+PARQUET = {
+    "padded": [{"a": {"type": "string"}}, {"b": {"type": "string"}}],
+    "misread": [{"a": {"type": "string"}}, {"a": {"type": "string", "default": "y"}}],
+}
 OTHERS = [
+    *(["eval", "agent=reference", "env=toolcall", f"env.tasks={name}.parquet", f"out={name}"] for name in PARQUET),
     *(EVALUATION, SPLIT_EVALUATION, COLLECTING, ["trm", "label", "data=data"], FITTING),
     ["index", "corpus.jsonl", "--out", "index"],
 ]
+
+
+def call_row(properties):
+    call = {"name": "f", "arguments": json.dumps(dict.fromkeys(properties, "x"))}
+    tool = {"name": "f", "parameters": {"type": "object", "properties": properties}}
+    return {"tools": [tool], "turns": [{"user": "Go.", "reference": [call]}]}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +67,8 @@ def made(model_folder, tmp_path_factory):
     shutil.copytree(model_folder, folder / "base")
     write_lines(folder / "tasks.jsonl", *ROWS)
     write_lines(folder / "corpus.jsonl", {"text": "Pelé played for Santos."}, {"text": "Oslo is in Norway."})
+    for name, tools in PARQUET.items():
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(map(call_row, tools))), folder / f"{name}.parquet")
     command = [sys.executable, Path(__file__).with_name("released.py"), json.dumps([TRAINING, *OTHERS])]
     variables = os.environ | {"PYTHONPATH": str(folder / "code")}
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
@@ -122,6 +138,15 @@ def test_a_stopped_evaluation_ends_on_the_tasks_that_it_began_with(command, expe
     toolgym(*(command if repeats else ["eval", f"resume={folder}"]))
     assert task_ids(folder) == expected
     assert [summary(folder)[name] for name in ("success", "tasks_hash")] == [before["success"], before["tasks_hash"]]
+
+
+def test_a_parquet_file_resumes_unless_the_release_misread_it(capsys):
+    before = summary("padded")
+    toolgym("eval", "resume=padded")
+    assert summary("padded")["tasks_hash"] == before["tasks_hash"]
+    assert "reads their file differently" in refused(capsys, "eval", "resume=misread")
+    Path("misread.parquet").replace("padded.parquet")
+    assert "Restore what you have changed" in refused(capsys, "eval", "resume=padded")
 
 
 def test_its_episodes_are_rescored_compared_and_viewed(capsys):

@@ -57,7 +57,13 @@ def test_parameters_under_an_unknown_key_are_refused(key):
         ({"type": "string", "default": None}, [None], [1]),
         ({"type": "array", "items": {"type": "integer", "nullable": True}}, [[1, None]], [None, ["a"]]),
         ({"type": "array", "items": [{"type": "string"}, {"type": "number"}]}, [["a", 1]], [[1, "a"]]),
-        ({"type": "number", "minimum": 0, "exclusiveMinimum": True, "multipleOf": 0.5}, [0.5], [0, 10**400]),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True, "multipleOf": 0.5}, [0.5, 10**400], [0, 0.7]),
+        ({"multipleOf": 0.01}, [19.99, 0.07, 3, 1e300, "a"], [19.995, 1e-9]),
+        ({"type": "array", "items": {"type": "string"}, "enum": ["C", "F"]}, [["C"], []], [["K"], "C"]),
+        ({"type": "array", "enum": [["C"], ["F"]]}, [["C"]], [["C", "F"]]),
+        ({"type": "integer", "enum": ["1", "2"]}, [1], ["1"]),
+        ({"type": "string", "enum": []}, ["a"], [1]),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, [1, 1.5], ["1"]),
         ({"type": "string", "required": True, "pattern": "(", "minLength": "3"}, ["a"], [1]),
         ({"const": None}, [None], [0]),
         (True, [1, None], []),
@@ -68,6 +74,7 @@ def test_a_value_must_fit_its_schema(schema, fitting, misfits):
     env = env_of({"parameters": parameters | {"$schema": "http://json-schema.org/draft-07/schema#"}})
     errors = [call["error"] for call in reply(env, *({"x": value} for value in fitting + misfits)).calls]
     assert errors == [None] * len(fitting) + ["type"] * len(misfits)
+    assert play_reference(env_of({"parameters": parameters}, {"x": fitting[0]}), "0").success
 
 
 def test_other_keys_are_taken_only_where_the_schema_says_so():

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ..base import refuse_level
 from ..changes import describe_difference
 from ..described import DescribedEnv, by_name
 from ..errors import InputError
@@ -50,6 +51,7 @@ class BFCLEnv(DescribedEnv):
         super().__init__(tasks, *args, **keywords)
 
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
+        refuse_level(level)
         return load_tasks(self._categories, self._version, split)
 
     def enter(self, task: Task) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..base import StepResult
+from ..base import StepResult, refuse_level
 from ..bfcl import single_turn
 from ..bfcl.categories import SINGLE_TURN, named
 from ..bfcl.release import version_name
@@ -11,12 +11,13 @@ from ..bfcl.tasks import load_tasks
 from ..described import DescribedEnv, blank_call
 from ..errors import InputError
 from ..matching import call_key, match_exactly
+from ..rows import Row
 from ..schemas import check_references, without_defaults
 from ..sources import Source
 from ..tasks import TaskSet
 from ..types import Action, Call, CallRecord, Info, Message, Task, Turn
 from .generator import GeneratedCalls
-from .layouts import read_task
+from .layouts import read_task, with_padded_fingerprint
 
 
 class ToolCallEnv(DescribedEnv):
@@ -49,8 +50,16 @@ class ToolCallEnv(DescribedEnv):
 
     def default_tasks(self, split: str | None, level: str | None) -> TaskSet:
         if self._categories:
+            refuse_level(level)
             return load_tasks(self._categories, self._version, split)
         return GeneratedCalls(split or "train", level or "mixed")
+
+    def parse_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Task]]:
+        for row, task in super().parse_rows(rows):
+            with row.blamed():
+                is_padded = row.stored is not None and row.stored != row.value
+                kept = with_padded_fingerprint(task, row.stored) if is_padded else task
+            yield row, kept
 
     def _parse_task(self, value: Any, default_id: str) -> Task:
         return read_task(value, default_id)

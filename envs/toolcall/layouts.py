@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..columns import as_text, lookup, nested
-from ..described import without_padding
+from ..described import DescribedTool, without_padding
 from ..errors import InputError
 from ..formats import get_format
 from ..rows import fields_of
-from ..tasks import parse_calls, parse_task
-from ..types import Call, Task, Turn
+from ..tasks import PaddedSetup, parse_calls, parse_task
+from ..types import Call, Schema, Task, Turn
 
 _ENTRY = re.compile(r"^\d+\. (?:Name: (?P<named>.+)\nDescription: |(?P<bare>[^\s:*]+): )", re.MULTILINE)
 _PARAMETERS = "\nParameters: "
@@ -43,6 +43,21 @@ def read_task(value: Any, default_id: str) -> Task:
         'a task needs "tools" and "turns", or the columns of API-Bank or ToolRL. '
         f"This one has: {', '.join(fields) or 'nothing'}"
     )
+
+
+def with_padded_fingerprint(task: Task, stored: Any) -> Task:
+    """The task of an Arrow row. Where the padding changes none of its tools, runs that began with it can resume."""
+    with suppress(InputError):
+        padded = read_task(stored, task.id).setup
+        if padded != task.setup and _schemas(padded) == _schemas(task.setup):
+            setup = PaddedSetup(task.setup)
+            setup.padded = padded
+            return replace(task, setup=setup)
+    return task
+
+
+def _schemas(setup: Mapping[str, Any]) -> list[Schema]:
+    return [DescribedTool(function).schema for function in setup["functions"]]
 
 
 def _own(fields: dict[str, Any], default_id: str) -> Task:

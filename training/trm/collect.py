@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...agents.trace import Job, Rollout
 from ...evals.build import Suite, load_suite, settle_episode_limit
+from ...evals.config import FREE_ENDPOINT_OPTIONS
 from ...evals.display import progress
 from ...evals.launch import anchor_paths, given_options
 from ...evals.players import Player, checked_for_failures, make_runner, play_jobs
@@ -40,7 +41,7 @@ def run(config: CollectConfig) -> None:
 
 
 def collect(config: CollectConfig, suite: Suite, play: Player, inputs: Mapping[str, str]) -> Path:
-    free = ("tasks", "device", "precision", "sampling", "sampler", "endpoint", "max_failure_rate", "reward")
+    free = ("tasks", "device", "precision", "sampling", "sampler", *FREE_ENDPOINT_OPTIONS, "max_failure_rate", "reward")
     with (
         RunFolder.continued(config, "collect", free, inputs) as folder,
         progress("Collecting", config.tasks) as advance,
