@@ -319,6 +319,6 @@ def test_an_export_is_graded_as_the_evaluation_was(server, capsys, tmp_path):
     assert 0 < summary("model")["success"] < summary("reference")["success"] == 1
     assert not any("." in tool["function"]["name"] for request in server.requests for tool in request["tools"])
     offered = [len(request["tools"]) for request in server.requests if "updated some more" in str(request["messages"])]
-    assert offered and all(request["max_completion_tokens"] == 4096 for request in server.requests)
+    assert offered and all(request["max_tokens"] == 4096 for request in server.requests)
     next(tmp_path.glob("model/bfcl/live/*")).write_text("other")
     assert "holds other results" in refused(capsys, "export", "model")

@@ -204,6 +204,7 @@ def real_server():
 
 def test_a_trained_model_plays_the_same_episodes_through_a_real_server(trained_run, options, tmp_path):
     shared = [option for option in options if option.startswith(("env.", "sampling."))]
+    shared.append("env.split=all")  # The tiny model solves only tasks that it has seen.
     toolgym("eval", *shared, f"model={trained_run / 'model'}", "precision=fp32", "out=local")
     with served(trained_run / "model") as endpoint:
         toolgym("eval", *shared, *endpoint, "out=served")

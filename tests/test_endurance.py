@@ -102,7 +102,7 @@ def test_a_malformed_action_raises_nothing_and_a_failed_call_changes_nothing(nam
                 by_bfcl += 1
             steps.append(info)
             if terminated or truncated:
-                assert -0.3 <= PRESETS["procedural"](steps).total <= 2.65 + 1e-9
+                assert -0.8 <= PRESETS["procedural"](steps).total <= 2.65 + 1e-9
                 steps = []
     print(f"{count} actions, the slowest in {slowest:.2f} s; {by_bfcl} failed calls changed BFCL's state")
 

@@ -49,9 +49,10 @@ def test_after_kill_9_at_any_moment_a_resumed_run_ends_as_an_unbroken_one(short)
         assert_same_run(run, unbroken)
         for file in unbroken.glob("episodes/*.jsonl"):
             assert (run / "episodes" / file.name).read_text() == file.read_text()
-        for phase, tag, count in (("train", "success", 3), ("warmup", "loss", 11), ("validation", "success", 3)):
+        logged = (("train", "success", 1, 3), ("warmup", "loss", 1, 11), ("validation", "success", 0, 3))
+        for phase, tag, first, last in logged:
             events = EventAccumulator(str(run / "tensorboard" / phase)).Reload().Scalars(tag)
-            assert [event.step for event in events] == list(range(1, count + 1)), run
+            assert [event.step for event in events] == list(range(first, last + 1)), run
 
 
 @pytest.fixture

@@ -42,8 +42,11 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 @pytest.mark.parametrize("page", [own for own in PAGES if "```python\n" in own.read_text()], ids=lambda own: own.name)
-def test_the_python_examples_of_the_docs_run(page, tmp_path, monkeypatch):
+def test_the_python_examples_of_the_docs_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if page.name == "serving.md":
+        (tmp_path / "runs").mkdir()
+        (tmp_path / "runs/first").symlink_to(request.getfixturevalue("trained_run"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
