@@ -127,7 +127,7 @@ def _reconstructed(run: Path, stored: Any, evaluated: EnvConfig) -> Seen:
             continue
         if found.train.tasks.fingerprint() in hashes:
             return Seen(_keys(found.train), _keys(found.validation))
-    problem = f"The tasks of {run} have changed, are gone or are read differently now, so its training tasks are unknown"
+    problem = f"The tasks of {run} have changed, are gone or are now read otherwise, so its training tasks are unknown"
     if any(_source(env.id, env.tasks) in sources and env.split != "all" for env in _parts(evaluated)):
         raise InputError(f"{problem}. Restore the file, or give env.split=all to evaluate on all its tasks.")
     logger.warning("%s.", problem)

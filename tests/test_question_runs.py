@@ -38,7 +38,7 @@ def test_vector_environments_score_a_reference_in_full(name, mode, options):
         single.step(call)
     envs = gym.make_vec(name, 2, mode, options, wrappers=[WithRewards], level="easy")
     envs.reset(seed=0)
-    assert envs.step((call, "No idea."))[1].tolist() == pytest.approx([0, 0.05])
+    assert envs.step((call, "No idea."))[1].tolist() == [0, 0]  # An unmarked answer loses `format`.
     assert envs.step((answer, ""))[1].tolist() == pytest.approx([2.65, 0])
     envs.close()
 
@@ -103,4 +103,4 @@ def test_a_run_is_not_resumed_on_a_changed_corpus(model_folder, tmp_path, capsys
     assert "Give corpus=FILE" in refused(capsys, "train", *options)
     toolgym("train", *options, f"env.corpus={corpus}", f"out={tmp_path / 'run'}")
     write_lines(corpus, {"text": "two"})
-    assert "corpus or transcripts have changed" in refused(capsys, "train", f"resume={tmp_path / 'run'}", "steps=2")
+    assert "The corpus changed" in refused(capsys, "train", f"resume={tmp_path / 'run'}", "steps=2")

@@ -60,9 +60,8 @@ def test_held_out_tasks_are_never_trained_on(trained_run):
 
 
 def test_a_task_that_is_drawn_twice_makes_two_groups(options, trained_run):
-    toolgym(
-        "train", *options, f"model={trained_run}/reference", "warmup.episodes=0", "steps=1", "algo.tasks_per_step=14"
-    )
+    one_step = ["warmup.episodes=0", "steps=1", "algo.tasks_per_step=14", "algo.estimator=grpo"]
+    toolgym("train", *options, f"model={trained_run}/reference", *one_step)
     episodes = lines(next(Path().glob("runs/*/episodes/train-000001.jsonl")))
     for group in range(14):
         members = [episode for episode in episodes if episode["group"] == group]

@@ -222,7 +222,8 @@ def test_each_environments_references_are_collected_and_labelled_useful(env, tmp
 
 
 def test_best_of_n_counts_the_sample_that_the_model_likes_best(warmed, trained, tmp_path):
-    toolgym("eval", *playing(warmed), "limit=12", "best_of=4", f"reward.trm.model={trained / 'model'}", "out=run")
+    best_of = ["best_of=4", f"reward.trm.model={trained / 'model'}"]
+    toolgym("eval", *playing(warmed), "env.split=all", "limit=12", *best_of, "out=run")
     candidates, chosen = (lines(tmp_path / f"run/episodes/{name}.jsonl") for name in ("candidates", "eval"))
 
     def merit(episode):

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from ..envs import InputError
+from ..envs import InputError, play_reference
 from ..envs.source_code import code_hash
 from ..envs.tasks import TaskList, fingerprint
 from ..evals.build import Suite, imported, load_tasks, mix
@@ -11,6 +11,7 @@ from ..evals.partition import partition
 from .config import TrainConfig
 from .transcripts import Transcript, read_transcripts
 
+_TRIED_DEMONSTRATIONS = 16
 logger = logging.getLogger(__name__)
 
 
@@ -72,11 +73,15 @@ def load_data(config: TrainConfig) -> Data:
 
 
 def _demonstrations(suite: Suite) -> Suite:
-    """The tasks that can be demonstrated. If questions bring only their answers, generated tasks stand in."""
+    """The tasks that can be demonstrated. If no question of a file can be, generated tasks stand in."""
     options, train = suite.config, suite.tasks
     sample = list(train.sample())
     with suite.make_env() as env:
         shown = list(filter(env.has_demonstration, sample))
+        # A route from the data may never work, as when the corpus lacks the answers.
+        if options.tasks and "answers" in sample[0].setup:
+            tried = (play_reference(env, task.id, demonstrate=True) for task in shown[:_TRIED_DEMONSTRATIONS])
+            shown = shown if any(episode.success for episode in tried) else []
     if len(shown) == len(sample):
         return suite
     if not shown and options.tasks and "answers" in sample[0].setup:

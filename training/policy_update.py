@@ -59,11 +59,17 @@ def has_signal(group: Group) -> bool:
 
 
 def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], config: AlgoConfig) -> dict[str, float]:
-    learns = any(map(has_signal, groups))
+    # The sampler is checked in the first optimiser step, so sampled episodes come first.
+    groups = sorted(groups, key=lambda group: not group[0].is_sampled)
+    first, learns = groups[0], any(map(has_signal, groups))
     if learns and config.skip_flat_groups:
         groups = list(filter(has_signal, groups))
-    # The first optimiser step checks the sampler, so it must have sampled episodes if any step has.
-    groups = sorted(groups, key=lambda group: not group[0].is_sampled)
+    logs = []
+    if first[0].is_sampled and not groups[0][0].is_sampled:
+        # A sampler with the wrong weights may fail every group, and then only demonstrations are left.
+        found = _logprobs(learner.policy, first, learner.budget, config)
+        pairs = (pair for e, row in zip(first, found, strict=True) for pair in zip(row, e.trace.logprobs, strict=True))
+        logs.append({"sampler_gap": _checked_gap(fmean(abs(new - old) for new, old in pairs), config)})
     examples = [example for group in groups for example in group if example.is_sampled]
     if reference is not None:
         for example, own in zip(examples, _logprobs(reference, examples, learner.budget, config), strict=True):
@@ -75,21 +81,24 @@ def update(learner: Learner, reference: Policy | None, groups: Sequence[Group], 
         later = list({id(example): example for part in parts[1:] for example in part if example.is_sampled}.values())
         for example, own in zip(later, _logprobs(learner.policy, later, learner.budget, config), strict=True):
             example.old = own
-    logs = []
     for index, minibatch in enumerate(parts if learns else parts[:1]):
         metrics = backward(learner, minibatch, config)
         drift = metrics.pop("drift", None)
         if index == 0 and drift is not None:
             # The weights have not moved yet, so any difference is the sampler's.
-            metrics["sampler_gap"] = drift
-            if drift > config.max_gap:
-                raise RunError(
-                    f"The sampler's log-probabilities are {drift:.3f} from the learner's on average, "
-                    f"above algo.max_gap={config.max_gap}. The two do not hold the same model."
-                )
+            metrics["sampler_gap"] = _checked_gap(drift, config)
         # Adam would blow up the rounding noise of an otherwise empty gradient.
         logs.append(metrics | (learner.step() if learns else {"grad_norm": 0.0}))
     return finite_means(logs)
+
+
+def _checked_gap(gap: float, config: AlgoConfig) -> float:
+    if gap > config.max_gap:
+        raise RunError(
+            f"The sampler's log-probabilities are {gap:.3f} from the learner's on average, "
+            f"above algo.max_gap={config.max_gap}. The two do not hold the same model."
+        )
+    return gap
 
 
 def minibatches(groups: Sequence[Sequence[Member]], config: AlgoConfig) -> list[list[Member]]:

@@ -65,11 +65,6 @@ class Batch:
             for index in range(len(self.rollouts))
         ]
 
-    @property
-    def training_groups(self) -> list[list[Example]]:
-        sampled = {i: example for i, example in self.examples.items() if i // self.group_size not in self.imitated}
-        return self.grouped(sampled) + [[example] for example in self.imitated.values()]
-
 
 class Reinforcer:
     """`gather` may be interrupted. `learn` moves the weights."""
@@ -158,7 +153,8 @@ class Reinforcer:
 
     def learn(self, step: int, batch: Batch) -> dict[str, float]:
         episodes = [rollout.episode for rollout in batch.rollouts]
-        groups = batch.training_groups
+        groups = batch.grouped(batch.examples)
+        demonstrations = [[example] for example in batch.imitated.values()]
         self._learner.set_lr(policy_update.learning_rate(self._algo, step))
         # How many fresh draws there are depends on the results, so only the first ones are measured.
         drawn = (self._algo.tasks_per_step or 0) * batch.group_size
@@ -166,12 +162,12 @@ class Reinforcer:
         metrics["reward_standard_error"] = _standard_error(batch, drawn)
         metrics["groups_imitated"] = len(batch.imitated) / len(groups)
         self._actor.follow(self._learner.policy)
-        metrics |= policy_update.update(self._learner, self._reference, groups, self._algo)
+        metrics |= policy_update.update(self._learner, self._reference, groups + demonstrations, self._algo)
         if self._critic and batch.valued:
             metrics |= self._critic.update(batch.grouped(batch.valued))
         metrics |= self._calls.learn(episodes, batch.labels)
         metrics |= useful_calls_punished(episodes, batch.labels, batch.advantages)
-        metrics["groups_with_signal"] = fmean(map(policy_update.has_signal, groups))
+        metrics["groups_with_signal"] = sum(map(policy_update.has_signal, groups + demonstrations)) / len(groups)
         return metrics | _throughput(batch.rollouts, batch.sampling, time.perf_counter() - batch.started)
 
     def state_dict(self) -> dict[str, Any]:
