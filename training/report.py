@@ -29,7 +29,7 @@ def print_results(folder: RunFolder, results: Mapping[str, Any]) -> None:
         if failures := {key: count for key, count in results.items() if key.startswith("failures_") and count}:
             console.print(f"  Episodes that the infrastructure failed are left out of these: {failures}")
     if count := results["imitated_groups"]:
-        console.print(f"During RL, {count} groups without a success were replaced by demonstrations (algo.imitation).")
+        console.print(f"Groups without a success that a demonstration replaced during RL (algo.imitation): {count}")
     if results["collapsed_at"]:
         console.print(f"The policy collapsed during RL, by step {results['collapsed_at']}.", style="bold red")
     console.print(f"The model is in {folder.path / 'model'}")
