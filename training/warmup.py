@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from statistics import fmean
 
-from ..agents.policy import Policy
 from ..agents.trace import Rollout, Trace
 from ..envs import InputError
 from ..envs.tasks import draws
@@ -105,11 +104,14 @@ class Warmup:
         is_open = self._config.warmup.episodes is None and not (self._transcripts or self._data.has_stand_ins)
         return is_open and step < total and step % math.ceil(total / ROUNDS) == 0
 
+    @cached_property
+    def _validation_traces(self) -> list[Trace]:
+        return self._first(self._data.validation, min(EXAMPLES, self._config.eval.validation_limit))
+
     def validation_loss(self, learner: Learner) -> float | None:
         """The mean loss for a token of the validation tasks' demonstrations. It is far less noisy than success."""
-        policy: Policy = learner.policy
-        count = min(EXAMPLES, self._config.eval.validation_limit)
-        traces = policy.ranks.first(partial(self._first, self._data.validation, count))
+        policy = learner.policy
+        traces = policy.ranks.first(lambda: self._validation_traces)
         logprobs = [value for trace in policy.trace_logprobs(traces, learner.budget) for value in trace]
         return -fmean(logprobs) if logprobs else None
 
