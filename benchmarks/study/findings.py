@@ -1,46 +1,65 @@
-"""The study's tables and plots, from its finished runs."""
+"""The study's tables and its plot, from its finished runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import NormalDist, fmean
 
+import behaviour
 import numpy as np
-from plan import WARM_UP
+from plan import PILOT_SEED, RATES, WARM_UP
 from runs import Runs
 
-from toolgym.envs import Episode
-from toolgym.envs.grading.matching import match_exactly
 from toolgym.evals.compare import Comparison, compare
-from toolgym.rewards import user_turns
-from toolgym.runs.records import episode_of, read_records
-from toolgym.runs.results import Result, open_results, read_summary
+from toolgym.runs.records import Record, episode_of, read_records
+from toolgym.runs.results import Result, read_summary, result_of
 
-# An effect of so many half-widths of the 95% interval shows four times in five.
-_VISIBLE = 1 + NormalDist().inv_cdf(0.8) / NormalDist().inv_cdf(0.975)
+# An effect of so many half-widths of the 95% interval is detected four times in five.
+_DETECTABLE = 1 + NormalDist().inv_cdf(0.8) / NormalDist().inv_cdf(0.975)
 # Between nearly equal models the interval shrinks to nothing, but the test still needs about so many tasks to flip.
 _FEWEST_FLIPS = 7
 
 
-def validation_success(runs: Runs) -> dict[str, float]:
-    return {
-        folder.parent.name: read_summary(folder)["success"] for folder in sorted(runs.folder.glob("validation/*/[!.]*"))
-    }
+def pilot_tables(name: str, runs: Runs) -> str:
+    records = _records([result_of(runs.folder / "room")])
+    room = {
+        "Success": _share([episode_of(record).success for record in records]),
+        "Groups with a success and a failure": _share(behaviour.mixed_groups(records)),
+        "Pairs that the baseline's reward misranks": _share(behaviour.misranked_pairs(records)),
+    } | _behaviours(runs, records)
+    rates = (
+        [str(rate), f"{read_summary(runs.folder / 'validation' / str(rate))['success']:.1%}"]
+        for rate in (WARM_UP, *RATES)
+    )
+    first, second = _table(("Sampled after the warm-up", "Share"), room.items()), _table(("Rate", "Success"), rates)
+    return f"### {name.capitalize()}\n\n{first}\n{second}"
 
 
-def misordered(episodes: Sequence[Episode]) -> list[bool]:
-    """For each user turn that has all its reference's calls, whether their order does not work."""
-    turns = (turn for episode in episodes for turn in user_turns(episode.steps))
-    return [
-        not turn.end["order_ok"]
-        for turn in turns
-        if "answer" not in turn.end  # A question's calls have no order to break.
-        if turn.reference and len(match_exactly(turn.reference, turn.calls)) == len(turn.reference)
-    ]
+def tables(name: str, runs: Runs, seeds: int) -> str:
+    experiment, tests = runs.experiment, runs.folder / "test"
+    results = {WARM_UP: [result_of(tests / WARM_UP / str(PILOT_SEED))]}
+    results |= {arm: [result_of(tests / arm / str(seed)) for seed in range(seeds)] for arm in experiment.arms}
+    arms = _table(
+        ("Arm", "Success (each seed)", "Calls", *experiment.behaviours),
+        ([arm, *_arm_figures(runs, found)] for arm, found in results.items()),
+    )
+    differences = _table(
+        ("Difference", "Points of success", "p", "Smallest detectable", "Calls"),
+        (
+            [f"{second} minus {first}", *_difference_figures(results[first], results[second])]
+            for first, second in (*experiment.comparisons, *((WARM_UP, arm) for arm in experiment.arms))
+        ),
+    )
+    text = f"### {name.capitalize()}\n\n{arms}\n{differences}"
+    return f"{text}\n{_reward_model_table(model)}" if (model := runs.folder / "trm").exists() else text
 
 
-def recovered(episodes: Sequence[Episode]) -> list[bool]:
-    """For each episode with a failed call, whether it succeeded."""
-    return [episode.success for episode in episodes if any(call["error"] for call in episode.calls)]
+def _records(results: Iterable[Result]) -> list[Record]:
+    return [record for result in results for record in result.records() if not record["failure"]]
+
+
+def _behaviours(runs: Runs, records: Sequence[Record]) -> dict[str, str]:
+    episodes = list(map(episode_of, records))
+    return {title: _share(cases(episodes)) for title, cases in runs.experiment.behaviours.items()}
 
 
 def _share(cases: list[bool]) -> str:
@@ -51,23 +70,18 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
 
 
-def _arm_row(test: str, arm: str, results: list[Result]) -> list[str]:
-    episodes = [episode_of(record) for result in results for record in result.records() if not record["failure"]]
-    shares = [result.summary["success"] for result in results]
+def _arm_figures(runs: Runs, results: list[Result]) -> list[str]:
+    records, shares = _records(results), [result.summary["success"] for result in results]
     success = f"{fmean(shares):.1%} ({', '.join(f'{100 * share:.1f}' for share in shares)})"
-    calls = f"{fmean(len(episode.calls) for episode in episodes):.2f}"
-    return [test, arm, success, calls, _share(misordered(episodes)), _share(recovered(episodes))]
+    calls = f"{fmean(len(episode_of(record).calls) for record in records):.2f}"
+    return [success, calls, *_behaviours(runs, records).values()]
 
 
-def _difference_row(test: str, first: str, second: str, results: Mapping[str, list[Result]]) -> list[str]:
-    """Only the seeds that both arms have are compared."""
-    seeds = set.intersection(*({result.config["seed"] for result in results[arm]} for arm in (first, second)))
-    a, b = ([result for result in results[arm] if result.config["seed"] in seeds] for arm in (first, second))
+def _difference_figures(a: list[Result], b: list[Result]) -> list[str]:
     found, calls = compare(a, b), compare(a, b, "calls")
     low, high = found["interval"]
-    visible = max(_VISIBLE * (high - low) / 2, _FEWEST_FLIPS / found["tasks"] / len(seeds))
-    figures = [_gap(found, 100, 1), f"{found['p_value']:.2g}", f"{100 * visible:.1f}", _gap(calls, 1, 2)]
-    return [test, f"{second} less {first}", str(len(seeds)), *figures]
+    detectable = max(_DETECTABLE * (high - low) / 2, _FEWEST_FLIPS / found["tasks"] / len(b))
+    return [_gap(found, 100, 1), f"{found['p_value']:.2g}", f"{100 * detectable:.1f}", _gap(calls, 1, 2)]
 
 
 def _gap(found: Comparison, scale: int, digits: int) -> str:
@@ -75,53 +89,30 @@ def _gap(found: Comparison, scale: int, digits: int) -> str:
     return f"{gap} ({low} to {high})"
 
 
-def tables(name: str, runs: Runs) -> str:
-    experiment, arms, differences = runs.experiment, [], []
-    baseline, method = experiment.main_arms
-    for test in ("test", *experiment.further_tests):
-        names = [WARM_UP, *experiment.arms] if test == "test" else [WARM_UP, baseline, method]
-        results = {arm: open_results(str(runs.folder / test / arm)) for arm in names}
-        arms += [_arm_row(test, arm, found) for arm, found in results.items()]
-        ablations = (arm for arm in names if arm not in (WARM_UP, baseline, method))
-        pairs = [(baseline, method), *((experiment.arms[arm].against or method, arm) for arm in ablations)]
-        pairs += [(WARM_UP, arm) for arm in (baseline, method)]
-        differences += [_difference_row(test, *pair, results) for pair in pairs]
-    first = _table(("Tasks", "Arm", "Success (each seed)", "Calls", "Misordered", "Recovered"), arms)
-    second = _table(
-        ("Tasks", "Difference", "Seeds", "Points of success", "p", "Smallest visible", "Calls"), differences
-    )
-    text = f"### {name.capitalize()}\n\n{first}\n{second}"
-    return f"{text}\n{_reward_model_table(model)}" if (model := runs.folder / "trm").exists() else text
-
-
 def _reward_model_table(folder: Path) -> str:
     def cell(figure: float | None) -> str:
         return "-" if figure is None else f"{figure:.3f}"
 
     rows = (
-        [f"{name.replace('_', ' ')} ({figures['calls']})", f"{figures['useful']:.0%}"]
-        + [cell(figures[scorer]["auroc"]) for scorer in ("model", "useful_unless_failed")]
+        [f"{name.replace('_', ' ')} ({figures['calls']})", f"{figures['useful']:.0%}", str(figures["pairs"])]
+        + [cell(figures["model"][metric]) for metric in ("pair_accuracy", "auroc")]
         for subsets in read_summary(folder)["held_out"].values()
         for name, figures in subsets.items()
     )
-    return _table(("Held-out calls", "Useful", "The reward model's AUROC", "That of useful unless it failed"), rows)
+    return _table(("The reward model's held-out calls", "Useful", "Pairs", "Pair accuracy", "AUROC"), rows)
 
 
-def plot(studies: Mapping[str, Runs], file: Path) -> None:
+def plot(studies: Mapping[str, Runs], seeds: int, file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.2 * len(studies)), layout="constrained")
     for row, (name, runs) in zip(figure.subplots(len(studies), 2, squeeze=False), studies.items(), strict=True):
-        for arm, settings in runs.experiment.arms.items():
-            logs = (runs.run_of(arm, seed, runs.experiment.rate) / "metrics.jsonl" for seed in settings.seeds)
+        for arm in runs.experiment.arms:
+            logs = (runs.run_of(arm, seed, runs.experiment.rate) / "metrics.jsonl" for seed in range(seeds))
             by_seed = [[record for record in read_records(log) if record["phase"] == "train"] for log in logs]
             for axes, metric in zip(row, ("success", "calls"), strict=True):
-                # A seed sets the warm-up and the tasks, so the arms with one are drawn beside that seed of the others.
-                values = np.array([[record[metric] for record in records] for records in by_seed])
-                steps = range(1, values.shape[1] + 1)
-                (line,) = axes.plot(steps, values[0], ":", label=f"{arm}, seed {settings.seeds[0]}")
-                if len(values) > 1:
-                    axes.plot(steps, values.mean(0), color=line.get_color(), label=f"{arm}, all seeds")
-                axes.set(title=f"{name}: {metric} per training episode", xlabel="step")
-        row[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
+                means = np.mean([[record[metric] for record in records] for records in by_seed], axis=0)
+                axes.plot(range(1, len(means) + 1), means, label=arm)
+                axes.set(title=f"{name}: {metric} per training episode, mean of {seeds} seeds", xlabel="step")
+        row[1].legend()
     figure.savefig(file, dpi=100)

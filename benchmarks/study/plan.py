@@ -1,79 +1,92 @@
-"""What the study runs. Every arm of an environment starts from its seed's warm-up, and has the same budget."""
+"""What the study runs. Every arm of an environment starts from the same warm-up, and has the same budget."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-SEEDS = (0, 1, 2)
-TEST_TASKS = 300
+import behaviour
+
+from toolgym.envs import Episode
+
+# The model is small enough for a CPU to afford the seeds that a difference of 5 points needs.
+MODEL = "model=EleutherAI/pythia-31m chat_template=false"
+SEEDS = 6
+TEST_TASKS = 500
 WARM_UP = "warm-up"
-STEPS = 12
-# The rate is chosen on validation tasks, after the first half of a run, with a seed that the study does not use.
-TUNING_SEED, TUNING_STEPS, TUNING_TASKS, RATES = 100, 6, 150, (1e-5, 3e-5)
-
-
-@dataclass(frozen=True)
-class Arm:
-    options: str
-    seeds: tuple[int, ...] = SEEDS
-    against: str | None = None  # The arm that it is compared with, if that is not the method.
+# The warm-up, the reward model and the pilot runs have a seed that no tested run has.
+PILOT_SEED, PILOT_TASKS, RATES = 100, 200, (1e-5, 3e-5)
+ROOM = "env.split=validation limit=100 samples=4"
+REWARD_MODEL_DATA, REWARD_MODEL_FIT = "tasks=1200", "epochs=2 lr=5e-5"
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The first two arms are the baseline and the method. The others are its ablations."""
+    """The options of one environment's runs.
 
+    Attributes:
+        arms: Each arm's options. The first arm is the paper's baseline, which the learning rate is chosen for.
+        behaviours: The figures to report beside success, by their column's title.
+        comparisons: Pairs of a baseline and a method. The first pair tests the paper's claim.
+    """
+
+    env_class: str
     env: str
     warmup: str
     budget: str
     rate: float
-    arms: dict[str, Arm]
-    further_tests: dict[str, str] = field(default_factory=dict)  # For the warm-up and the first two arms.
+    arms: dict[str, str]
+    behaviours: dict[str, Callable[[Sequence[Episode]], list[bool]]]
+    comparisons: tuple[tuple[str, str], ...]
 
     @property
-    def main_arms(self) -> list[str]:
-        return list(self.arms)[:2]
+    def baseline(self) -> str:
+        return next(iter(self.arms))
 
 
-# No group is dropped, so a denser reward gets no more optimiser steps. The KL term is left out to save its pass.
-_SHARED = (
-    "algo.group_size=4 algo.groups_per_update=3 algo.imitation=0 algo.skip_flat_groups=false "
-    "algo.kl=0 algo.log_useful_calls=false"
+_WARMUP = "warmup.batch_size=8 warmup.lr=2e-4"
+# Only the reward differs between arms: no group is dropped or replaced by SFT. The KL term is left out to save time.
+_BUDGET = (
+    "steps=12 algo.tasks_per_step=12 algo.group_size=4 algo.groups_per_update=4 algo.imitation=0 "
+    "algo.skip_flat_groups=false algo.kl=0 algo.log_useful_calls=false"
 )
-# The paper's reward: calls are matched by their text, and nothing is paid for progress.
-_PROCEDURAL = "reward=procedural reward.match_by_effect=false reward.weights.progress=0"
-_PAPER = f"{_PROCEDURAL} reward.weights.state=1"
 EXPERIMENTS = {
     "filesystem": Experiment(
-        env="env=filesystem env.level=easy sampling.max_new_tokens=64",
-        warmup="env=filesystem env.level=easy warmup.episodes=128",
-        budget=f"algo.tasks_per_step=12 algo.temperature=0.8 {_SHARED}",
-        rate=3e-5,
-        arms={
-            "correctness": Arm("reward=correctness"),
-            "procedural": Arm(_PAPER),
-            "outcome": Arm("reward=outcome", (0,)),
-            "no-error": Arm(f"{_PAPER} reward.weights.error=0", (0,)),
-            # With one user turn, the outcome is the state term under another name.
-            "no-order-and-state": Arm(
-                f"{_PROCEDURAL} reward.weights.order=0 reward.weights.state=0 reward.weights.outcome=0", (0,)
-            ),
-            "plain-ndcg": Arm(f"{_PAPER} reward.forgive_detours=false reward.any_working_order=false", (0,)),
-        },
-        further_tests={"challenge": "env=filesystem env.level=easy env.split=challenge sampling.max_new_tokens=64"},
-    ),
-    "search": Experiment(
-        env="env=search env.level=medium sampling.max_new_tokens=48",
-        # A model that has never seen the Python tool scores 0 there, and then no transfer could show.
-        warmup="env=mix env.parts.filesystem.weight=0 +env.parts.search.level=medium warmup.episodes=64",
-        budget=f"algo.tasks_per_step=9 {_SHARED}",
+        env_class="TwoSteps",
+        env="sampling.max_new_tokens=40",
+        warmup=f"{_WARMUP} warmup.episodes=1600 env.level=mostly_in_order",
+        budget=_BUDGET,
         rate=1e-5,
         arms={
-            "outcome": Arm("reward=outcome"),
-            "trm": Arm("reward=trm algo.estimator=per_step"),
-            "trm-pooled": Arm("reward=trm algo.estimator=pooled", (0,)),
-            # The paper's alpha may be too small to act in so few steps. These show what the term does when it counts.
-            "heavy": Arm("reward=trm algo.estimator=per_step reward.weights.trm=0.5", (0,)),
-            "heavy-pooled": Arm("reward=trm algo.estimator=pooled reward.weights.trm=0.5", (0,), against="heavy"),
+            "correctness": "reward=correctness",
+            # Calls are matched by their text, and nothing is paid for progress.
+            "paper": "reward=procedural reward.match_by_effect=false reward.weights.progress=0 reward.weights.state=1",
+            "outcome": "reward=outcome",
+            "default": "reward=procedural",
         },
-        further_tests={"python": "env=python env.level=easy sampling.max_new_tokens=64"},
+        behaviours={
+            "Misordered turns": behaviour.misordered,
+            "Turns in which a right call failed": behaviour.mistimed,
+            "Success after a failed call": behaviour.recovered,
+        },
+        comparisons=(("correctness", "paper"), ("outcome", "paper"), ("outcome", "default"), ("paper", "default")),
+    ),
+    "search": Experiment(
+        env_class="Hops",
+        env="env.level=mixed env.call_format=search_r1 +env.options.top_k=1 sampling.max_new_tokens=24",
+        warmup=f"{_WARMUP} warmup.episodes=800",
+        budget=_BUDGET,
+        rate=1e-5,
+        arms={
+            "outcome": "reward=outcome",
+            "paper": "reward=trm reward.charge_useless_calls=false",
+            # The labels themselves are the scores, as if the reward model were perfect.
+            "paper-with-labels": "reward=trm reward.charge_useless_calls=false reward.trm.model=rules",
+            "default": "reward=procedural",
+        },
+        behaviours={
+            "Too few searches": behaviour.too_few_calls,
+            "Too many searches": behaviour.too_many_calls,
+            "Useless searches": behaviour.useless_calls,
+        },
+        comparisons=(("outcome", "paper"), ("outcome", "paper-with-labels"), ("outcome", "default")),
     ),
 }

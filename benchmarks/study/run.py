@@ -1,74 +1,84 @@
-"""Tests both papers' claims on a CPU, and writes a table and plots. Repeat the command to go on where it stopped."""
+"""Test both papers' claims on a CPU, and write tables and a plot. Repeat the command to resume it."""
 
 import argparse
-import itertools
 import json
+import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import findings
-from plan import EXPERIMENTS, RATES, SEEDS, TEST_TASKS, TUNING_SEED, TUNING_TASKS, WARM_UP
+from plan import EXPERIMENTS, PILOT_SEED, PILOT_TASKS, RATES, ROOM, SEEDS, TEST_TASKS, WARM_UP
 from runs import Runs
 
-Job = Callable[[], object]
+from toolgym.runs.messages import as_command
+
+Job = Callable[[], None]
 
 
-def tuning(runs: Runs, tasks: int) -> Iterator[Job]:
-    """The baseline and the method each try every rate."""
-
-    def validated(name: str, model: Callable[[], Path]) -> None:
-        runs.test(f"validation/{name}", model(), f"{runs.experiment.env} env.split=validation", TUNING_SEED, tasks)
-
-    yield partial(validated, WARM_UP, partial(runs.warmed, TUNING_SEED))
-    for arm, rate in itertools.product(runs.experiment.main_arms, RATES):
-        yield partial(validated, f"{arm}-{rate:g}", partial(runs.trained, arm, TUNING_SEED, rate))
+def sample_room(runs: Runs, tasks: list[str]) -> None:
+    """Sample groups as RL's first step would, and score them with the baseline's reward."""
+    reward = runs.experiment.arms[runs.experiment.baseline].split()
+    runs.evaluate("room", runs.warmed(), *ROOM.split(), *reward, *tasks)
 
 
-def testing(runs: Runs, tasks: int) -> Iterator[Job]:
-    experiment = runs.experiment
+def validate(runs: Runs, rate: float | None, tasks: list[str]) -> None:
+    model = runs.trained(runs.experiment.baseline, PILOT_SEED, rate) if rate else runs.warmed()
+    runs.evaluate(f"validation/{rate or WARM_UP}", model, "env.split=validation", f"limit={PILOT_TASKS}", *tasks)
 
-    def tested(arm: str, seed: int) -> None:
-        model = runs.warmed(seed) if arm == WARM_UP else runs.trained(arm, seed, experiment.rate)
-        further = experiment.further_tests if arm in (WARM_UP, *experiment.main_arms) else {}
-        for name, env in ({"test": experiment.env} | further).items():
-            runs.test(f"{name}/{arm}", model, env, seed, tasks)
 
-    yield from (partial(tested, WARM_UP, seed) for seed in SEEDS)
-    yield from (partial(tested, name, seed) for name, arm in experiment.arms.items() for seed in arm.seeds)
+def test(runs: Runs, arm: str, seed: int, tasks: list[str]) -> None:
+    model = runs.warmed() if arm == WARM_UP else runs.trained(arm, seed, runs.experiment.rate)
+    runs.evaluate(f"test/{arm}/{seed}", model, f"seed={seed}", f"limit={TEST_TASKS}", *tasks)
+
+
+def pilot_jobs(studies: Mapping[str, Runs], tasks: list[str]) -> Iterator[Job]:
+    yield from (partial(sample_room, runs, tasks) for runs in studies.values())
+    yield from (partial(validate, runs, rate, tasks) for runs in studies.values() for rate in (None, *RATES))
+
+
+def test_jobs(studies: Mapping[str, Runs], seeds: int, tasks: list[str]) -> Iterator[Job]:
+    yield from (partial(test, runs, WARM_UP, PILOT_SEED, tasks) for runs in studies.values())
+    for seed in range(seeds):
+        yield from (partial(test, runs, arm, seed, tasks) for runs in studies.values() for arm in runs.experiment.arms)
+
+
+def run_all(jobs: Iterator[Job], workers: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # The workers read it as they start.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/study"))
     parser.add_argument("--envs", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1), help="each takes a core and 6 GB")
-    parser.add_argument("--tune", action="store_true", help="only compare the rates, on validation tasks")
+    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1), help="each takes a core and 2 GB")
+    parser.add_argument("--pilot", action="store_true", help="on validation tasks, check for room and compare rates")
+    parser.add_argument("--seeds", type=int, default=SEEDS, help=f"the plan has {SEEDS}")
     parser.add_argument("--tasks", type=int, help="fewer held-out tasks, for a trial")
     parser.add_argument("--train", nargs="+", default=[], help="further options for every training run, for a trial")
     options = parser.parse_args()
 
-    folder = options.folder.resolve()
+    folder, tasks = options.folder.resolve(), [f"limit={options.tasks}"] if options.tasks else []
     studies = {name: Runs(folder / name, EXPERIMENTS[name], options.train) for name in options.envs}
-    jobs_of, tasks = (tuning, TUNING_TASKS) if options.tune else (testing, TEST_TASKS)
-    workers = ThreadPoolExecutor(options.workers)
-    try:
-        jobs = [job for runs in studies.values() for job in jobs_of(runs, options.tasks or tasks)]
-        list(workers.map(lambda job: job(), jobs))
-    finally:
-        workers.shutdown(cancel_futures=True)
-
-    if options.tune:
-        print(json.dumps({name: findings.validation_success(runs) for name, runs in studies.items()}, indent=2))
+    with as_command():
+        jobs = pilot_jobs(studies, tasks) if options.pilot else test_jobs(studies, options.seeds, tasks)
+        run_all(jobs, options.workers)
+    if options.pilot:
+        print("\n".join(findings.pilot_tables(name, runs) for name, runs in studies.items()))
         return
-    text = "\n".join(findings.tables(name, runs) for name, runs in studies.items())
+    text = "\n".join(findings.tables(name, runs, options.seeds) for name, runs in studies.items())
     hours = sum(json.loads(file.read_text())["seconds"] for file in folder.rglob(".*-*.json")) / 3600
-    text += "\nA row with one seed compares two models, so its interval leaves out how runs differ by seed.\n"
-    text += f"The runs in this folder took {hours:.1f} core-hours, not counting attempts that were stopped.\n"
+    text += f"\nThe runs in this folder took {hours:.1f} CPU hours, not counting attempts that were stopped.\n"
     (folder / "study.md").write_text(text)
-    findings.plot(studies, folder / "study.png")
+    findings.plot(studies, options.seeds, folder / "study.png")
     print(text)
 
 
