@@ -15,8 +15,10 @@ from typing import Any
 
 from filelock import FileLock
 from transfer_parts import figures, sources, training
-from transfer_parts.envs import FilesystemBFCL
+from transfer_parts.envs import FilesystemBFCL, PreparedCalls
+from transfer_parts.examples import Example
 from transfer_parts.lookalikes import Lookalikes
+from transfer_parts.own_calls import with_own_calls
 from transfer_parts.prepare import prepare
 
 import toolgym
@@ -42,16 +44,28 @@ def tested_tasks(data: Path) -> list[Task]:
     return [*load_tasks(CATEGORIES, "v4", None), *ToolCallEnv(data / API_BANK).tasks, *FilesystemBFCL().tasks]
 
 
-def write_rows(options: argparse.Namespace, folder: Path) -> Any:
+def answered_by_model(rows: list[Example], model: str, folder: Path) -> list[Example]:
+    """Play the rows that need calls, and give them the model's own arguments."""
+    played = [row for row in rows if row.calls]
+    file = str(training.write_rows(folder, "own_calls", played))
+    env = {"id": PreparedCalls, "options": {"train": file, "validation": file}}
+    result = evaluate(folder / "own_calls", model, env=env, sampling={"max_new_tokens": 256})
+    episodes, call_format = {each.task_id: each for each in result.episodes()}, result.config["env"]["call_format"]
+    answered = {row: with_own_calls(row, episodes[f"own_calls-{n}"], call_format) for n, row in enumerate(played)}
+    return [answered.get(row, row) for row in rows]
+
+
+def prepare_rows(options: argparse.Namespace, folder: Path) -> Any:
     """Write the training rows unless they are there, and return their counts."""
     settings, record = {"model": options.model, "limit": options.limit}, folder / "rows" / "counts.json"
     if not record.exists():
         lookalikes = Lookalikes(tested_tasks(options.data))
         parts, counts = prepare(sources.read_examples(options.data), lookalikes, options.seed)
         record.parent.mkdir(parents=True, exist_ok=True)
+        parts = {part: rows[: options.limit] for part, rows in parts.items()}
+        parts["warmup"] = answered_by_model(parts["warmup"], options.model, folder)
         for part, rows in parts.items():
-            lines = (json.dumps(row.as_row(f"{part}-{n}")) + "\n" for n, row in enumerate(rows[: options.limit]))
-            write_atomically(training.rows_file(folder, part), "".join(lines))
+            training.write_rows(folder, part, rows)
         write_atomically(record, json.dumps({"settings": settings, "counts": counts}, indent=2))
     stored = json.loads(record.read_text())
     if stored["settings"] != settings:
@@ -80,7 +94,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         for name, value in found.items():
             print(f"{name}: {json.dumps(value)}", flush=True)
 
-    publish(data=write_rows(options, folder))
+    publish(data=prepare_rows(options, folder))
     warmed = training.warm_up(folder, options.model, options.seed)
     publish(warmup=training.report(warmed))
     trained = training.reinforce(folder, str(warmed / "model"), options.seed)

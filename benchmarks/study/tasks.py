@@ -11,7 +11,8 @@ from toolgym.envs.filesystem.scene import Scene
 from toolgym.envs.search import SearchEnv
 from toolgym.envs.tasks.task_sets import SeededTasks, TaskSet
 
-TURNS, MAX_CALLS, MAX_STEPS = 2, 7, 8
+TURNS, MAX_CALLS = 2, 7
+MAX_STEPS = MAX_CALLS + TURNS + 2  # Each turn ends with a reply, and two steps are left for mistakes.
 # For each level, the share of requests that name the second step before the first.
 INVERTED_SHARE = {"mostly_in_order": 0.02, "often_inverted": 0.5}
 _EASY_GOALS = [goal for goal in GOALS if goal.easy]

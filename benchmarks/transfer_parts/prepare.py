@@ -15,7 +15,7 @@ from .similarity import keywords
 from .tool_lists import ToolLists
 
 BATCH_SIZE = 8
-BATCHES = {"warmup": 90, "rl": 24, "validation": 6}
+BATCHES = {"warmup": 60, "rl": 24, "validation": 6}
 VALIDATION_SHARE = 0.1
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,14 +13,15 @@ from toolgym.runs.folder import write_atomically
 from toolgym.runs.results import result_of
 
 from .envs import PreparedCalls
+from .examples import Example
 from .prepare import BATCH_SIZE
 
-# Below the default, since the model already calls tools and must not lose that.
-WARMUP_LR = 7e-6
+# Far below the default, since the model already calls tools and must not lose that.
+WARMUP_LR = 2.5e-6
 TASKS_PER_STEP = 32
 # RL has rows that the warm-up has not seen, large groups, and a temperature at which copied values seldom derail.
-# Without a KL term it needs no second model in memory.
-RL = {"group_size": 8, "temperature": 0.8, "lr": 3e-6, "groups_per_update": 4, "kl": 0.0}
+# Without a KL term it needs no second model in memory. SFT on failed groups would teach the sources' arguments.
+RL = {"group_size": 8, "temperature": 0.8, "lr": 1e-6, "groups_per_update": 4, "kl": 0.0, "imitation": 0.0}
 
 
 def warm_up(folder: Path, model: str, seed: int) -> Path:
@@ -40,12 +42,18 @@ def report(run: Path) -> dict[str, Any]:
     """Return a finished run's time, its last success on the validation rows, and which weights it kept."""
     result = result_of(run)
     validation = {episode.task_id: episode.success for episode in result.episodes("validation")}
-    kept = {name: result.summary[name] for name in ("kept_weights", "imitated_groups")}
+    kept = {"kept_weights": result.summary["kept_weights"]}
     return {**json.loads(_time_file(run).read_text()), **kept, "validation": fmean(validation.values())}
 
 
 def rows_file(folder: Path, part: str) -> Path:
     return folder / "rows" / f"{part}.jsonl"
+
+
+def write_rows(folder: Path, part: str, rows: Sequence[Example]) -> Path:
+    lines = (json.dumps(row.as_row(f"{part}-{number}")) + "\n" for number, row in enumerate(rows))
+    write_atomically(file := rows_file(folder, part), "".join(lines))
+    return file
 
 
 def _size(file: Path) -> int:

@@ -280,3 +280,12 @@ def test_help_loads_nothing_heavy_and_a_missing_extra_names_its_command():
     probe = "import sys, toolgym.cli; print(sorted({'torch', 'scipy', 'hydra', 'pydantic'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[]\n"
     assert install_command("vllm") == 'pip install "vllm>=0.36"'
+
+
+@pytest.mark.parametrize("command", [["eval", "agent=reference"], ["trm", "collect", "agent=reference"]])
+def test_an_environment_that_makes_no_tasks_is_refused(command, capsys):
+    Path("bare.py").write_text(
+        LAMPS.replace('task_file = "lamps.jsonl"', "def default_tasks(self, split, level): return TaskList([])")
+        + "\nfrom toolgym.envs.tasks.task_sets import TaskList\n"
+    )
+    assert "has no tasks" in refused(capsys, *command, "env=bare.py")

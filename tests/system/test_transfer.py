@@ -10,7 +10,7 @@ from statistics import fmean
 import pytest
 
 import toolgym
-from toolgym.envs import Call, Task, Turn, play_reference
+from toolgym.envs import Call, Task, Turn, play, play_reference
 from toolgym.envs.toolcall import ToolCallEnv
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -18,6 +18,7 @@ import transfer
 from transfer_parts import figures, prepare, sources
 from transfer_parts.examples import Example
 from transfer_parts.lookalikes import Lookalikes
+from transfer_parts.own_calls import with_own_calls
 from transfer_parts.quality import fault
 from transfer_parts.tool_lists import ToolLists
 
@@ -79,6 +80,22 @@ def test_a_request_is_never_declined_beside_a_synonym_of_its_tool():
     assert all(("Dover" in text) != (name == TIDE["name"]) for text, name in declined)
 
 
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("[preheatOven(degrees=356)]", {"degrees": 356}),
+        ("[preheatOven(degrees='hot')]", {"degrees": 180}),
+        ("[preheatOven(degrees=356), preheatOven(degrees=1)]", {"degrees": 180}),
+        ("I cannot.", {"degrees": 180}),
+    ],
+)
+def test_the_warm_up_keeps_the_models_arguments_if_it_chose_the_right_tools(reply, expected):
+    oven = OVEN | {"parameters": {"properties": {"degrees": {"type": "integer"}, "tray": {"default": "top"}}}}
+    row = example("Heat it to 180.", oven, degrees=180)
+    episode = play(ToolCallEnv([row.as_row("t")], call_format="python"), "t", [reply])
+    assert with_own_calls(row, episode, "python").calls == (Call("preheatOven", expected),)
+
+
 def test_categories_count_the_same_and_tasks_are_paired():
     before = {"small": {str(n): n < 5 for n in range(10)}, "large": {str(n): n < 500 for n in range(1000)}}
     assert figures.change(before, before) == {"difference": 0, "interval": [0, 0]}
@@ -119,7 +136,7 @@ def test_neither_the_number_of_tools_nor_the_wording_tells_whether_to_decline(pa
         lambda r: "Also" in r.text,
     ):
         for value in set(map(cue, rows)):
-            assert 0.22 < fmean(not row.calls for row in rows if cue(row) == value) < 0.42
+            assert 0.14 < fmean(not row.calls for row in rows if cue(row) == value) < 0.34
 
 
 def test_a_declined_request_is_not_offered_its_tool(parts, examples):

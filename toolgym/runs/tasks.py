@@ -168,4 +168,7 @@ def mix(config: EnvConfig, parts: Mapping[str, Suite]) -> Suite:
 def load_suite(config: EnvConfig) -> Suite:
     """The tasks that the options name."""
     parts = {name: Suite(part, load_tasks(part)) for name, part in parts_of(config).items()}
-    return mix(config, parts) if parts else Suite(config, load_tasks(config))
+    suite = mix(config, parts) if parts else Suite(config, load_tasks(config))
+    if not suite.tasks:
+        raise InputError(f"{config.id} has no tasks" + (f" in the split {config.split!r}." if config.split else "."))
+    return suite
