@@ -25,6 +25,7 @@ _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _SEQUENCES = [[5, 6, 7, 8, 9, 10, 11], [5, 6, 7, 12, 13, 14, 15], [16, 6, 7, 8, 9, 10, 11]]
 _SHARED = 3  # The length of the first two sequences' common prefix.
 _WINDOW = 3
+_ROUNDING_MARGIN = 10
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def _find_paths(passes: Passes, sequences: list[list[int]]) -> Findings:
             raise
         except (RuntimeError, TypeError, AttributeError, ValueError, LookupError) as error:
             return str(error) or "its layers fail on the prefix forest"
-        is_exact = _agree(found, expected[: len(found)], loosely=bool(other_kinds) and not found.is_cpu)
+        # Some models, such as Pythia, magnify rounding errors several hundred times.
+        slack = _ROUNDING_MARGIN * float((_read_with_rounding_errors(passes, sequences) - expected).abs().max())
+        is_exact = _agree(found, expected[: len(found)], slack, loosely=bool(other_kinds) and not found.is_cpu)
         return None if is_exact else "its layers give different results on the prefix forest"
 
     reason = problem()
@@ -100,6 +103,17 @@ def _find_paths(passes: Passes, sequences: list[list[int]]) -> Findings:
     if other_kinds:
         return Findings(has_other_kinds, forks_state=reason is None)
     return Findings(reason, shapes=frozenset(shapes))
+
+
+def _read_with_rounding_errors(passes: Passes, sequences: list[list[int]]) -> Tensor:
+    """Return the padded sequences' hidden states, after changing the last four bits of their embeddings."""
+
+    def perturb(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+        signs = torch.arange(embeddings.numel(), device=embeddings.device).cos().sign().view_as(embeddings)
+        return embeddings * (1 + 16 * torch.finfo(embeddings.dtype).eps * signs)
+
+    with passes.model.get_input_embeddings().register_forward_hook(perturb):
+        return passes.rows(sequences)[0]
 
 
 def _read_forest(passes: Passes, sequences: list[list[int]], shapes: set[LayerShape]) -> Tensor:
@@ -188,6 +202,6 @@ def _full_precision() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
-def _agree(found: Tensor, expected: Tensor, *, loosely: bool = False) -> bool:
+def _agree(found: Tensor, expected: Tensor, slack: float = 0.0, *, loosely: bool = False) -> bool:
     """Compare two results. Compare `loosely` those of recurrent layers' GPU kernels, which always use TF32."""
-    return bool((found - expected).abs().max() <= (3e-3 if loosely else 1e-4) * expected.abs().max())
+    return bool((found - expected).abs().max() <= slack + (3e-3 if loosely else 1e-4) * expected.abs().max())

@@ -13,7 +13,7 @@ SEEDS = 6
 TEST_TASKS = 500
 WARM_UP = "warm-up"
 # The warm-up, the reward model and the pilot runs have a seed that no tested run has.
-PILOT_SEED, PILOT_TASKS, RATES = 100, 200, (1e-5, 3e-5)
+PILOT_SEED, PILOT_TASKS, RATES = 100, 200, (3e-6, 1e-5, 3e-5)
 ROOM = "env.split=validation limit=100 samples=4"
 REWARD_MODEL_DATA, REWARD_MODEL_FIT = "tasks=1200", "epochs=2 lr=5e-5"
 

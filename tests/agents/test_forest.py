@@ -1,3 +1,4 @@
+import copy
 import logging
 import random
 
@@ -17,6 +18,7 @@ from toolgym.agents.forest.micro_batches import plan_stages
 from toolgym.agents.forest.prefix_forest import Forest, pack_forests
 from toolgym.agents.forest.scoring import Scoring, masked_attention
 from toolgym.agents.model import policy as policy_module
+from toolgym.agents.model import probe
 from toolgym.agents.model.policy import Policy
 from toolgym.agents.types import Trace
 from toolgym.envs import InputError
@@ -114,6 +116,16 @@ def test_a_layer_that_mixes_adjacent_tokens_is_detected_even_if_the_config_hides
         return output + torch.nn.functional.pad(output, (0, 0, 1, -1))
 
     model.model.layers[0].mlp.register_forward_hook(add_previous)
+    assert "different results" in Policy(model).rows_reason
+
+
+def test_a_model_that_magnifies_rounding_errors_still_shares_prefixes(monkeypatch):
+    """Pythia's attention scores have a large common part, so that rounding changes their differences."""
+    model = tiny_model("gpt_neox", num_hidden_layers=3)
+    for layer in model.base_model.layers:
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, :2, -1] = 200
+    assert Policy(copy.deepcopy(model)).rows_reason is None
+    monkeypatch.setattr(probe, "_ROUNDING_MARGIN", 0)
     assert "different results" in Policy(model).rows_reason
 
 
