@@ -1,9 +1,10 @@
 """The environments that the experiment trains and tests in."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from toolgym.envs import Turn
+from toolgym.envs import CallRecord, Info, Turn
 from toolgym.envs.bfcl import BFCLEnv
 from toolgym.envs.tasks.task_sets import TaskList
 from toolgym.envs.toolcall import ToolCallEnv
@@ -28,6 +29,17 @@ class PreparedCalls(ToolCallEnv):
     def default_tasks(self, split: str | None, level: str | None) -> OrderedTasks:
         file = self._train_file if split in (None, "train") else self._validation_file
         return OrderedTasks(ToolCallEnv(file).tasks)
+
+    def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
+        """Ignore the letter case of values, which the sources choose at random."""
+        wanted = (value for call in self.task.turns[0].reference for value in call.keywords.values())
+        spellings = {value.casefold(): value for value in wanted if isinstance(value, str)}
+
+        def respelled(value: Any) -> Any:
+            return spellings.get(value.casefold(), value) if isinstance(value, str) else value
+
+        calls = [call | {"arguments": {k: respelled(v) for k, v in call["arguments"].items()}} for call in calls]
+        return super().judge(turn, calls, reply)
 
     def closing_reply(self, turn: Turn) -> str:
         # The first token decides between a call and a refusal. Chat models already begin their refusals this way.

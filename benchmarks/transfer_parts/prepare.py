@@ -9,13 +9,14 @@ from typing import Any
 from toolgym.envs import InputError
 
 from .examples import Example
+from .listed_values import with_listed_values
 from .lookalikes import Lookalikes
 from .quality import fault
 from .similarity import keywords
 from .tool_lists import ToolLists
 
 BATCH_SIZE = 8
-BATCHES = {"warmup": 60, "rl": 24, "validation": 6}
+BATCHES = {"warmup": 60, "rl": 96, "validation": 8}
 VALIDATION_SHARE = 0.1
 
 
@@ -36,7 +37,8 @@ def prepare(
     def batches(is_held_out: bool, count: int) -> list[list[Example]]:
         pool = [each for each in kept.values() if set(map(_is_held_out, each.tool_names)) == {is_held_out}]
         rng = random.Random(f"{seed}/{is_held_out}")
-        # Joined requests may resemble a test task although none of their parts does.
+        pool = with_listed_values(pool, rng)
+        # Joined and varied requests may resemble a test task although none of their parts does.
         lists = ([row for row in rows if not lookalikes.resemblance(row)] for rows in ToolLists(pool, rng))
         found = list(islice(_full_batches(lists), count))
         if len(found) < count:

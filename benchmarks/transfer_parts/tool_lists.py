@@ -14,7 +14,7 @@ from .similarity import TextIndex, keywords, purpose, split_words
 SOURCE_WEIGHTS = {"seal_tools": 0.55, "toolrl": 0.35, "glaive": 0.07, "generated": 0.03}
 LIST_SIZES = (1, 1, 1, 1, 2, 2, 3)
 MAX_FITTING = 4  # The most examples of a list that its tools fit.
-DECLINES_PER_CALL_ROW = 0.3
+DECLINES_PER_CALL_ROW = 0.35
 JOINED_PARTS = (1, 2, 2, 3)
 MAX_COVERAGE = 0.55  # A tool may fit a request that has more of its keywords.
 CANDIDATES = 5  # A list's first example is the most instructive of so many.

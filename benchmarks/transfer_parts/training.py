@@ -19,15 +19,15 @@ from .prepare import BATCH_SIZE
 # Far below the default, since the model already calls tools and must not lose that.
 WARMUP_LR = 2.5e-6
 TASKS_PER_STEP = 32
-# RL has rows that the warm-up has not seen, large groups, and a temperature at which copied values seldom derail.
+# RL has rows that the warm-up has not seen, and large groups, in which a right choice that is rare still turns up.
 # Without a KL term it needs no second model in memory. SFT on failed groups would teach the sources' arguments.
-RL = {"group_size": 8, "temperature": 0.8, "lr": 1e-6, "groups_per_update": 4, "kl": 0.0, "imitation": 0.0}
+RL = {"group_size": 8, "lr": 2.5e-6, "groups_per_update": 8, "kl": 0.0, "imitation": 0.0}
 
 
 def warm_up(folder: Path, model: str, seed: int) -> Path:
     """Train on each of the warm-up's rows once, and return the run's folder."""
     warmup = {"episodes": _size(rows_file(folder, "warmup")), "batch_size": BATCH_SIZE, "lr": WARMUP_LR}
-    return _train(folder, "warmup", model=model, seed=seed, warmup=warmup, steps=0, algo={"kl": 0.0}, save_every=2)
+    return _train(folder, "warmup", model=model, seed=seed, warmup=warmup, steps=0, algo={"kl": 0.0}, save_every=20)
 
 
 def reinforce(folder: Path, model: str, seed: int) -> Path:
@@ -35,7 +35,7 @@ def reinforce(folder: Path, model: str, seed: int) -> Path:
     rows = _size(rows_file(folder, "rl"))
     algo = RL | {"tasks_per_step": min(rows, TASKS_PER_STEP)}
     steps = max(1, rows // TASKS_PER_STEP)
-    return _train(folder, "rl", model=model, seed=seed, warmup={"episodes": 0}, steps=steps, algo=algo, save_every=3)
+    return _train(folder, "rl", model=model, seed=seed, warmup={"episodes": 0}, steps=steps, algo=algo, save_every=8)
 
 
 def report(run: Path) -> dict[str, Any]:

@@ -15,8 +15,10 @@ from toolgym.envs.toolcall import ToolCallEnv
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import transfer
-from transfer_parts import figures, prepare, sources
+from transfer_parts import figures, listed_values, prepare, sources, training
+from transfer_parts.envs import PreparedCalls
 from transfer_parts.examples import Example
+from transfer_parts.listed_values import listing, with_listed_values
 from transfer_parts.lookalikes import Lookalikes
 from transfer_parts.own_calls import with_own_calls
 from transfer_parts.quality import fault
@@ -96,6 +98,31 @@ def test_the_warm_up_keeps_the_models_arguments_if_it_chose_the_right_tools(repl
     assert with_own_calls(row, episode, "python").calls == (Call("preheatOven", expected),)
 
 
+@pytest.mark.parametrize(("tray", "degrees", "passes"), [("TOP", 180, True), ("top", 18, False), ("low", 180, False)])
+def test_a_training_row_ignores_letter_case_and_nothing_else(tray, degrees, passes, tmp_path):
+    (tmp_path / "rows").mkdir()
+    file = training.write_rows(tmp_path, "rl", [example("Heat the top tray to 180.", OVEN, degrees=180, tray="Top")])
+    env = PreparedCalls(train=file, validation=file, call_format="python")
+    assert play(env, "rl-0", [f"[preheatOven(degrees={degrees}, tray={tray!r})]"]).success == passes
+
+
+def test_listed_values_each_get_a_call():
+    row = example("Heat the tray 'Top' to 180, not 1800.", OVEN, degrees=180, tray="Top")
+    one = listing(row, {"degrees": [180, 90, 20]})
+    assert one.text == "Heat the tray 'Top' to 180, 90 and 20, not 1800."
+    assert [call.keywords for call in one.calls] == [{"degrees": n, "tray": "Top"} for n in (180, 90, 20)]
+    two = listing(row, {"tray": ["Top", "Low"], "degrees": [180, 90]})
+    assert two.text == "Heat the tray 'Top' and 'Low' to 180 and 90, not 1800, respectively."
+    assert [call.keywords for call in two.calls] == [{"degrees": 180, "tray": "Top"}, {"degrees": 90, "tray": "Low"}]
+
+
+def test_only_a_value_that_is_stated_once_is_listed():
+    clear = [example(f"Heat it to {n}.", OVEN, degrees=n) for n in range(100, 140)]
+    twice = [example(f"Heat it to {n}, yes {n}.", OVEN, degrees=n) for n in range(200, 240)]
+    varied = with_listed_values(clear + twice, random.Random(0))
+    assert varied[40:] == twice and {len(row.calls) for row in varied[:40]} == {1, 2, 3, 4}
+
+
 def test_categories_count_the_same_and_tasks_are_paired():
     before = {"small": {str(n): n < 5 for n in range(10)}, "large": {str(n): n < 500 for n in range(1000)}}
     assert figures.change(before, before) == {"difference": 0, "interval": [0, 0]}
@@ -139,7 +166,9 @@ def test_neither_the_number_of_tools_nor_the_wording_tells_whether_to_decline(pa
             assert 0.14 < fmean(not row.calls for row in rows if cue(row) == value) < 0.34
 
 
-def test_a_declined_request_is_not_offered_its_tool(parts, examples):
+def test_a_declined_request_is_not_offered_its_tool(examples, lookalikes, monkeypatch):
+    monkeypatch.setattr(listed_values, "SHARE", 0)  # A varied request could not be traced to its example.
+    parts = prepare.prepare(examples, lookalikes, 0)[0]
     for row in (row for rows in parts.values() for row in rows if not row.calls):
         needed = [each.tool_names for each in examples if each.text in row.text and not fault(each)]
         assert needed and not row.tool_names & set().union(*needed)
