@@ -9,13 +9,14 @@ from toolgym.envs import Episode
 
 # The model is small enough for a CPU to afford the seeds that a difference of 5 points needs.
 MODEL = "model=EleutherAI/pythia-31m chat_template=false"
+PRECISION = "precision=fp32"  # The default would depend on the CPU.
 SEEDS = 6
 TEST_TASKS = 500
 WARM_UP = "warm-up"
 # The warm-up, the reward model and the pilot runs have a seed that no tested run has.
 PILOT_SEED, PILOT_TASKS, RATES = 100, 200, (3e-6, 1e-5, 3e-5)
 ROOM = "env.split=validation limit=100 samples=4"
-REWARD_MODEL_DATA, REWARD_MODEL_FIT = "tasks=1200", "epochs=2 lr=5e-5"
+REWARD_MODEL_DATA, REWARD_MODEL_FIT = "tasks=1200", f"epochs=2 lr=5e-5 {PRECISION}"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from plan import MODEL, PILOT_SEED, REWARD_MODEL_DATA, REWARD_MODEL_FIT, WARM_UP, Experiment
+from plan import MODEL, PILOT_SEED, PRECISION, REWARD_MODEL_DATA, REWARD_MODEL_FIT, WARM_UP, Experiment
 
 from toolgym import cli
 from toolgym.envs import InputError
@@ -26,7 +26,7 @@ class Runs:
     @property
     def env(self) -> list[str]:
         tasks = f"{Path(__file__).with_name('tasks.py')}:{self.experiment.env_class}"
-        return [f"env={_quoted(tasks)}", *self.experiment.env.split()]
+        return [f"env={_quoted(tasks)}", PRECISION, *self.experiment.env.split()]
 
     def warmed(self) -> Path:
         """The model that every arm and seed starts from."""
