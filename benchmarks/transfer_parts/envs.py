@@ -32,11 +32,12 @@ class PreparedCalls(ToolCallEnv):
 
     def judge(self, turn: int, calls: Sequence[CallRecord], reply: str | None) -> Info:
         """Ignore the letter case of values, which the sources choose at random."""
-        wanted = (value for call in self.task.turns[0].reference for value in call.keywords.values())
+        wanted = [value for call in self.task.turns[0].reference for value in call.keywords.values()]
         spellings = {value.casefold(): value for value in wanted if isinstance(value, str)}
 
         def respelled(value: Any) -> Any:
-            return spellings.get(value.casefold(), value) if isinstance(value, str) else value
+            # A reference may spell one value in two ways, so each of its own spellings is kept.
+            return spellings.get(value.casefold(), value) if isinstance(value, str) and value not in wanted else value
 
         calls = [call | {"arguments": {k: respelled(v) for k, v in call["arguments"].items()}} for call in calls]
         return super().judge(turn, calls, reply)

@@ -106,6 +106,13 @@ def test_a_training_row_ignores_letter_case_and_nothing_else(tray, degrees, pass
     assert play(env, "rl-0", [f"[preheatOven(degrees={degrees}, tray={tray!r})]"]).success == passes
 
 
+def test_a_reference_with_two_spellings_of_a_value_passes(tmp_path):
+    (tmp_path / "rows").mkdir()
+    row = listing(example("Heat the tray Top.", OVEN, tray="Top"), {"tray": ["Top", "top"]})
+    file = training.write_rows(tmp_path, "rl", [row])
+    assert play_reference(PreparedCalls(train=file, validation=file, call_format="python"), "rl-0").success
+
+
 def test_listed_values_each_get_a_call():
     row = example("Heat the tray 'Top' to 180, not 1800.", OVEN, degrees=180, tray="Top")
     one = listing(row, {"degrees": [180, 90, 20]})
